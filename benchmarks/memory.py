@@ -13,8 +13,8 @@ from benchmarks.tensor_peak import TensorPeak
 from benchmarks.training import DEVICE, in_new_process, peak_bytes, train
 from benchmarks.workloads import FixedLengthSampler, Workload
 from modules import Agent
-from modules.loading import DTypeName, load_config
 from modules.memory import CUDA_CONTEXT_GIB, GIB, estimate_memory
+from modules.model.loading import DTypeName, load_config
 
 
 def make_agent(model: str, context: int, **options: Any) -> Agent:

@@ -13,9 +13,9 @@ from benchmarks.shapes import model_source
 from benchmarks.training import train
 from benchmarks.workloads import FixedLengthSampler, Workload
 from modules import Agent
-from modules.architecture import attention_widths
-from modules.loading import load_config
 from modules.memory import block_layers
+from modules.model.architecture import attention_widths
+from modules.model.loading import load_config
 
 BASE = Workload(turns=5, tasks=8, group_size=1)
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast, Qwen2Config
 from benchmarks.workloads import WORDS
 from envs import WebShop
 from modules.memory import block_layers
-from modules.random_model import save_random_model, train_tokenizer
+from modules.model.random_model import save_random_model, train_tokenizer
 
 _FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),

@@ -13,7 +13,7 @@ from datamodules.game import Rules, Task
 from datamodules.pool import EnvPool
 from datamodules.replies import ReplyFormat
 from datamodules.sampling import Prompt, Sample, SamplingSettings
-from modules.loading import load_tokenizer
+from modules.model.loading import load_tokenizer
 
 
 class SleepingSampler:

@@ -6,7 +6,10 @@ import logging
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 from modules.agent import Agent  # noqa: E402
-from modules.parallel import AdapterDDP  # noqa: E402
+from modules.released import keep_old_paths  # noqa: E402
 from modules.samplers import LocalSampler, VLLMSampler, VLLMServerSampler  # noqa: E402
+from modules.training.parallel import AdapterDDP  # noqa: E402
+
+keep_old_paths()
 
 __all__ = ["AdapterDDP", "Agent", "LocalSampler", "VLLMSampler", "VLLMServerSampler"]

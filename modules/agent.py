@@ -24,15 +24,16 @@ from datamodules.episode import Minibatch, Phase, Rollout
 from datamodules.hooks import report_progress, rollout_callbacks
 from datamodules.ranks import ALONE, ranks_of
 from envs.errors import Diverged, UserError
-from modules import checkpoints, loading
-from modules.backbone import CRITIC, POLICY, REFERENCE, Backbone
-from modules.critic import ValueHead
-from modules.learner import Learner, LossSettings
-from modules.metrics import EpochMetrics
-from modules.objectives import Objective
-from modules.parallel import sum_gradients
+from modules.algorithm.objectives import Objective
+from modules.model import loading
+from modules.model.backbone import CRITIC, POLICY, REFERENCE, Backbone
+from modules.model.critic import ValueHead
 from modules.samplers import LocalSampler, PolicySampler, SamplerSetup
-from modules.scoring import Level, Scorer
+from modules.training import checkpoints
+from modules.training.learner import Learner, LossSettings
+from modules.training.metrics import EpochMetrics
+from modules.training.parallel import sum_gradients
+from modules.training.scoring import Level, Scorer
 
 
 class Agent(LightningModule):

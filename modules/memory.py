@@ -7,12 +7,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from modules import loading, scoring
 from modules.agent import Agent
-from modules.architecture import attention_widths
-from modules.attention import piece_tokens
-from modules.packing import KEYS_PER_TOKEN
+from modules.model import loading
+from modules.model.architecture import attention_widths
+from modules.model.attention import piece_tokens
 from modules.samplers.local import LocalSampler, default_cache_tokens
+from modules.training import scoring
+from modules.training.packing import KEYS_PER_TOKEN
 
 NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256  # a code, a byte for each block of 64, and a float for 256 of those
 FLOAT = 4

@@ -8,9 +8,9 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from modules import loading
 from modules.agent import Agent
-from modules.backbone import POLICY
+from modules.model import loading
+from modules.model.backbone import POLICY
 
 
 @torch.no_grad()

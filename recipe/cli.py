@@ -20,8 +20,8 @@ from lightning.pytorch.utilities import rank_zero_only
 from datamodules import RolloutDataModule
 from envs.errors import UserError
 from modules import Agent
-from modules.checkpoints import check_file, check_origin
-from modules.out_of_memory import WHAT_HELPS
+from modules.training.checkpoints import check_file, check_origin
+from modules.training.out_of_memory import WHAT_HELPS
 from recipe.callbacks import KL, Advantages, Phases
 from recipe.commands import SUMMARIES, WITHOUT_CONFIG, run_without_config
 from recipe.commands.check import check

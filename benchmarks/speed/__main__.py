@@ -13,7 +13,7 @@ from benchmarks.speed import limits, ours, peer
 from benchmarks.speed.meter import Cost
 from benchmarks.training import DEVICE, in_new_process
 from benchmarks.workloads import Workload
-from modules.loading import load_config
+from modules.model.loading import load_config
 
 PHASES = ("rollout", "score", "update")
 # 16-bit gradients differ with the shape of the batch. A base that passes none is off by about 1.

@@ -10,9 +10,9 @@ from benchmarks.speed.meter import Cost
 from benchmarks.training import DEVICE
 from datamodules import Episode
 from datamodules.episode import turns_of
-from modules.backbone import CRITIC
-from modules.loading import compute_dtype
 from modules.memory import block_layers
+from modules.model.backbone import CRITIC
+from modules.model.loading import compute_dtype
 
 
 def distinct_tokens(episodes: Iterable[Episode], adapter: str) -> int:

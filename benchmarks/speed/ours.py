@@ -13,7 +13,7 @@ from benchmarks.workloads import FixedLengthSampler, Workload
 from datamodules.episode import Rollout
 from datamodules.hooks import RolloutCallback
 from modules import Agent
-from modules.backbone import POLICY, REFERENCE
+from modules.model.backbone import POLICY, REFERENCE
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from benchmarks.speed.meter import Cost, Meter
 from benchmarks.speed.ours import Setup
 from benchmarks.training import DEVICE
 from datamodules import Episode
-from modules import loading
-from modules.backbone import POLICY, REFERENCE, lora_parameters
+from modules.model import loading
+from modules.model.backbone import POLICY, REFERENCE, lora_parameters
 from recipe.cli import quieten_libraries
 
 

@@ -13,9 +13,9 @@ from datamodules import Turn
 from datamodules.chat import Chat
 from datamodules.sampling import Prompt, Sample, SamplingSettings
 from envs.errors import UserError
-from modules.backbone import POLICY, Backbone
+from modules.model.backbone import POLICY, Backbone
 from modules.samplers.base import SamplerSetup
-from modules.scoring import Scorer
+from modules.training.scoring import Scorer
 
 # Gaps are mean absolute differences of a token's log-prob, in nats. docs/scaling.md has measured ones.
 OTHER_MODEL_GAP = 1.0

@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from datamodules.ranks import Ranks
 from datamodules.sampling import Prompt, Sample, SamplingSettings
-from modules.backbone import Backbone
-from modules.loading import Quantization
+from modules.model.backbone import Backbone
+from modules.model.loading import Quantization
 
 
 @dataclass(frozen=True)

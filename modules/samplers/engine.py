@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from datamodules.sampling import Prompt, Sample, SamplingSettings
 from envs.errors import Diverged, UserError
-from modules.backbone import Backbone
+from modules.model.backbone import Backbone
 from modules.samplers.audit import Audit
 from modules.samplers.base import PolicySampler
 from modules.samplers.drawing import has_ended

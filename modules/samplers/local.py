@@ -11,15 +11,15 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from datamodules.checks import require_positive
 from datamodules.sampling import Prompt, Sample, SamplingSettings
 from envs.errors import UserError
-from modules.architecture import attention_widths
-from modules.attention import layout_inputs
-from modules.backbone import POLICY, Backbone
-from modules.out_of_memory import WHAT_HELPS, retrying
+from modules.model.architecture import attention_widths
+from modules.model.attention import layout_inputs
+from modules.model.backbone import POLICY, Backbone
 from modules.samplers.base import PolicySampler
 from modules.samplers.drawing import Replies
 from modules.samplers.plain import sample_plain_rows
 from modules.samplers.prefix_cache import PrefixCache, Row
 from modules.samplers.slots import KeyValuePool, Segment, SlotBatch
+from modules.training.out_of_memory import WHAT_HELPS, retrying
 
 # A token's keys and values take 36 KiB in Qwen2.5-3B, and three times that in Llama 3.2 3B.
 DEFAULT_CACHE_BYTES = 9 * 2**28

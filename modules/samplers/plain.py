@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteriaList
 
 from datamodules.sampling import Prompt, Sample, SamplingSettings
-from modules.backbone import POLICY, Backbone
+from modules.model.backbone import POLICY, Backbone
 from modules.samplers.drawing import Replies
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modules.packing import shared_prefix
 from modules.samplers.slots import Slots
+from modules.training.packing import shared_prefix
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from modules.attention import Indices, Run, Runs
+from modules.model.attention import Indices, Run, Runs
 
 Slots = Indices
 

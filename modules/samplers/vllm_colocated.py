@@ -12,7 +12,7 @@ import torch
 
 from datamodules.sampling import Prompt, Sample, SamplingSettings
 from envs.errors import UserError
-from modules.loading import source_of
+from modules.model.loading import source_of
 from modules.samplers.engine import Adapter, EngineSampler, sampling_fields
 
 REQUIRED_ARGS = {

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from datamodules.checks import require_non_negative, require_positive
 from datamodules.sampling import Prompt, Sample, SamplingSettings
 from envs.errors import UserError
-from modules.loading import source_of
+from modules.model.loading import source_of
 from modules.samplers.base import SamplerSetup
 from modules.samplers.engine import Adapter, EngineSampler, sampling_fields
 from modules.samplers.vllm_http import Connection, Refusal

@@ -12,9 +12,10 @@ from datamodules.checks import require_fraction, require_non_negative
 from datamodules.episode import Episode, Rollout, turns_of
 from datamodules.hooks import RolloutCallback
 from envs.errors import UserError
-from modules import Agent, estimators
-from modules.critic import ValueHead
-from modules.scoring import Level
+from modules import Agent
+from modules.algorithm import estimators
+from modules.model.critic import ValueHead
+from modules.training.scoring import Level
 from recipe.callbacks.access import agent_of, data_of
 
 

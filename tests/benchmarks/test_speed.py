@@ -8,7 +8,7 @@ from benchmarks.shapes import config_of, tokenizer_for_workloads
 from benchmarks.speed import limits, ours, peer
 from benchmarks.speed.__main__ import GRADIENT_TOLERANCE, gradient_gap
 from benchmarks.workloads import Workload
-from modules.random_model import save_random_model
+from modules.model.random_model import save_random_model
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from datamodules.episode import turns_of
 from envs import UserError
 from modules import Agent
-from modules.backbone import CRITIC, POLICY, REFERENCE
-from modules.loading import compute_dtype
+from modules.model.backbone import CRITIC, POLICY, REFERENCE
+from modules.model.loading import compute_dtype
 from tests.support import plain
 from tests.support.models import (
     assert_same_gradient,

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.estimators import gae, gigpo, grpo, monte_carlo, rloo, standardise
+from modules.algorithm.estimators import gae, gigpo, grpo, monte_carlo, rloo, standardise
 
 numbers = st.floats(-5, 5, width=32)
 fractions = st.floats(0, 1)

@@ -7,7 +7,7 @@ import torch
 
 from datamodules import Rollout
 from datamodules.episode import turns_of
-from modules.backbone import CRITIC, POLICY, REFERENCE
+from modules.model.backbone import CRITIC, POLICY, REFERENCE
 from tests.support import plain
 from tests.support.models import (
     assert_same_gradient,

@@ -9,10 +9,10 @@ from benchmarks.tensor_peak import TensorPeak
 from benchmarks.training import train
 from benchmarks.workloads import FixedLengthSampler, Workload
 from datamodules.sampling import Prompt, SamplingSettings
-from modules import scoring
-from modules.loading import load_config
 from modules.memory import estimate_memory
-from modules.random_model import save_random_model
+from modules.model.loading import load_config
+from modules.model.random_model import save_random_model
+from modules.training import scoring
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="cuBLAS's workspace outweighs a tiny model")
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.objectives import (
+from modules.algorithm.objectives import (
     clipped_surrogate,
     clipped_value_losses,
     importance_weights,

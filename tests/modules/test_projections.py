@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from datamodules.episode import turns_of
-from modules.backbone import POLICY
+from modules.model.backbone import POLICY
 from tests.support import plain
 from tests.support.models import assert_same_gradient, make_agent, random_episodes, take_gradients
 

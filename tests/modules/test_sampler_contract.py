@@ -22,7 +22,7 @@ from datamodules.game import Task
 from datamodules.pool import EnvPool
 from datamodules.sampling import Prompt, SamplingSettings
 from modules import LocalSampler, VLLMSampler, VLLMServerSampler
-from modules.backbone import POLICY
+from modules.model.backbone import POLICY
 from tests.modules.test_samplers import STOPS, assert_logprobs_match, converse
 from tests.support import plain
 from tests.support.envs import Doors

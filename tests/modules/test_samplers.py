@@ -16,8 +16,8 @@ from datamodules.game import Task
 from datamodules.pool import EnvPool
 from datamodules.sampling import Prompt, SamplingSettings
 from modules import LocalSampler
-from modules.architecture import TREE_MODEL_TYPES
-from modules.backbone import POLICY
+from modules.model.architecture import TREE_MODEL_TYPES
+from modules.model.backbone import POLICY
 from tests.modules.test_scoring import PLAIN_ROW_MODELS, TREE_SHAPES
 from tests.support import plain
 from tests.support.envs import Doors

@@ -7,9 +7,10 @@ import torch
 from torch.testing import assert_close
 
 from datamodules.episode import turns_of
-from modules import attention, scoring
-from modules.architecture import TREE_MODEL_TYPES
-from modules.backbone import CRITIC, POLICY, REFERENCE
+from modules.model import attention
+from modules.model.architecture import TREE_MODEL_TYPES
+from modules.model.backbone import CRITIC, POLICY, REFERENCE
+from modules.training import scoring
 from tests.support import plain
 from tests.support.models import (
     assert_same_gradient,

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from envs import Sokoban
-from modules import tiny_model
+from modules.model import tiny_model
 from tests.support.runs import ROOT, Run, flags
 
 

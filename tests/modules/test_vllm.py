@@ -19,7 +19,7 @@ from datamodules.pool import EnvPool
 from datamodules.sampling import Prompt, SamplingSettings
 from envs.errors import UserError
 from modules import Agent, VLLMSampler, VLLMServerSampler
-from modules.backbone import POLICY
+from modules.model.backbone import POLICY
 from modules.samplers.engine import LORA_RANKS
 from tests.support.envs import Doors
 from tests.support.models import make_agent
@@ -118,7 +118,7 @@ def test_the_colocated_engine_sleeps_through_updates_and_ends_with_the_run(tiny_
 
 def test_the_colocated_engine_ends_with_a_run_that_fails(tiny_model, tmp_path, monkeypatch):
     engines = package.install(monkeypatch)
-    monkeypatch.setattr("modules.learner.Learner.imitate", lambda *_: 1 / 0)
+    monkeypatch.setattr("modules.training.learner.Learner.imitate", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         small_run(tiny_model, tmp_path, {"model.sampler": "modules.VLLMSampler"})
     assert [llm.state for llm in engines] == ["shut down"]
@@ -128,7 +128,7 @@ def test_on_a_gpu_the_engine_gets_the_trainers_card_and_quantisation(tiny_model,
     package.install(monkeypatch)
     with pytest.warns(UserWarning, match="model.quantization is nf4 and vLLM's quantisation is none"):
         agent = make_agent(tiny_model, sampler=VLLMSampler(), quantization="nf4", lora_rank=24)
-    monkeypatch.setattr("modules.backbone.Backbone.device", torch.device("cuda", 1))
+    monkeypatch.setattr("modules.model.backbone.Backbone.device", torch.device("cuda", 1))
     arguments = sys.modules["vllm"].LLM(**agent.sampler._arguments()).arguments
     expected = {"quantization": "bitsandbytes", "enable_sleep_mode": True, "device_ids": [1]}
     assert arguments.items() >= {**expected, "max_lora_rank": 32}.items()
@@ -234,7 +234,7 @@ def test_a_server_that_was_started_wrongly_is_told_how(tiny_model, tmp_path, set
 def test_a_server_that_is_down_shows_before_the_weights_load(tiny_model, tmp_path, monkeypatch):
     with Server(tiny_model) as stopped:
         pass
-    monkeypatch.delattr("modules.loading.load_base")
+    monkeypatch.delattr("modules.model.loading.load_base")
     with pytest.raises(UserError, match=r"failed 6 attempts at /v1/models.*vllm serve"):
         small_run(tiny_model, tmp_path, through(stopped, tmp_path))
 

@@ -17,7 +17,7 @@ def check(tiny_model, tmp_path, capsys, monkeypatch):
             **(options or {}),
         }
         with monkeypatch.context() as patch:
-            patch.delattr("modules.loading.load_base")
+            patch.delattr("modules.model.loading.load_base")
             patch.setattr("recipe.commands.probe.SECONDS_A_PART", 0.1 if env == "Hanging" else 60)
             try:
                 status = main(small_run_args(tiny_model, tmp_path, options, "check")) or 0

@@ -89,7 +89,7 @@ def test_a_mistake_is_one_message_before_the_weights_load(
     capsys, monkeypatch, tiny_model, tmp_path, options, cause
 ):
     if cause != "names no layer in the first":  # only the adapters, once built, can tell
-        monkeypatch.delattr("modules.loading.load_base")
+        monkeypatch.delattr("modules.model.loading.load_base")
     assert cause in refusal(capsys, small_run_args(tiny_model, tmp_path, options))
     assert not list(tmp_path.iterdir())
 
@@ -155,7 +155,7 @@ def test_a_models_own_code_runs_only_when_asked(capsys, tiny_model, tmp_path, mo
 @pytest.mark.parametrize("args", [[], ["fit"], ["test", f"--config={ROOT}/configs/webshop.yaml"]])
 def test_help_needs_no_download(capsys, monkeypatch, args):
     monkeypatch.delattr("socket.socket")
-    monkeypatch.delattr("modules.loading.load_config")
+    monkeypatch.delattr("modules.model.loading.load_config")
     with pytest.raises(SystemExit, match="0"):
         main([*args, "--help"])
     assert "usage: python -m recipe" in capsys.readouterr().out

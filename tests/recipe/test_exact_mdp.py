@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import Callback
 
 from datamodules import Turn
-from modules.backbone import POLICY, REFERENCE
+from modules.model.backbone import POLICY, REFERENCE
 from tests.support import plain
 from tests.support.envs import Forks
 from tests.support.models import take_gradients

@@ -12,7 +12,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from modules import Agent
-from modules.backbone import POLICY
+from modules.model.backbone import POLICY
 from recipe.cli import main
 from tests.recipe.test_cli import refusal
 from tests.support import plain

@@ -9,7 +9,7 @@ import torch
 from datamodules.sampling import Prompt, SamplingSettings
 from envs.errors import UserError
 from modules import LocalSampler
-from modules.backbone import CRITIC, POLICY
+from modules.model.backbone import CRITIC, POLICY
 from recipe.callbacks import Health
 from recipe.cli import main
 from tests.modules.test_learner import scored_rollout
@@ -78,7 +78,7 @@ def test_memory_that_runs_out_elsewhere_is_one_message(tiny_model, tmp_path, mon
     def exhaust(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr("modules.loading.load_base", exhaust)
+    monkeypatch.setattr("modules.model.loading.load_base", exhaust)
     with pytest.raises(SystemExit, match="2"):
         main(small_run_args(tiny_model, tmp_path))
     assert "ran out of memory. Set model.activation_checkpointing" in capsys.readouterr().err
@@ -86,7 +86,7 @@ def test_memory_that_runs_out_elsewhere_is_one_message(tiny_model, tmp_path, mon
 
 def test_a_loss_that_is_not_finite_is_skipped_and_too_many_stop_the_run(tiny_model, tmp_path, monkeypatch):
     # The gradient stays finite, so only the loss can tell.
-    monkeypatch.setattr("modules.learner.value_losses", lambda values, targets: values + math.inf)
+    monkeypatch.setattr("modules.training.learner.value_losses", lambda values, targets: values + math.inf)
     options = {"model.max_skipped_steps": 3}
     with (
         pytest.warns(UserWarning, match="critic loss"),

@@ -5,8 +5,8 @@ import torch
 
 from datamodules import Episode, Rollout, Turn
 from envs import UserError
-from modules.backbone import REFERENCE, Backbone
-from modules.metrics import EpochMetrics
+from modules.model.backbone import REFERENCE, Backbone
+from modules.training.metrics import EpochMetrics
 from recipe.callbacks import KL
 from tests.support.runs import small_run
 

@@ -6,7 +6,7 @@ import pytest
 
 from datamodules.episode import turns_of
 from datamodules.hooks import RolloutCallback
-from modules.backbone import CRITIC
+from modules.model.backbone import CRITIC
 from tests.support.runs import ALGORITHMS, ROOT, Run, overlay, slow, small_run
 
 ON_DOORS = {

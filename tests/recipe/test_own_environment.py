@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from envs import UserError
-from modules.metrics import EpochMetrics
+from modules.training.metrics import EpochMetrics
 from tests.support.envs import Script, going
 from tests.support.play import play
 from tests.support.runs import ROOT, overlay, small_run

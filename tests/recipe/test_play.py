@@ -38,7 +38,7 @@ def test_what_a_person_plays_is_trained_on(tiny_model, tmp_path, monkeypatch, ca
     options = {"data.env": "tests.support.broken.Sound", "data.reply_format": "tagged"}
     args = small_run_args(tiny_model, tmp_path, {**options, "player": "human", "save": str(file)}, "play")
     with monkeypatch.context() as patch:
-        patch.delattr("modules.loading.load_base")
+        patch.delattr("modules.model.loading.load_base")
         patch.setattr("sys.stdin", io.StringIO("门\\\ntwo\nleft\nunfinished\n"))
         main([*args, "--episodes=3"])
         assert "not saved" in capsys.readouterr().out

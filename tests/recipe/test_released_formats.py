@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from datamodules.episode_file import EPISODE_FORMAT
-from modules.checkpoints import CHECKPOINT_FORMAT
+from modules.training.checkpoints import CHECKPOINT_FORMAT
 from recipe.cli import CONFIG_FORMAT
 from recipe.history import episode_files, read_rows
 from tests.support.runs import ROOT, Run

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from envs.errors import UserError
 from modules import Agent, LocalSampler
-from modules.backbone import Backbone
+from modules.model.backbone import Backbone
 from recipe.callbacks import KL
 from recipe.cli import main
 from recipe.history import read_rows
@@ -205,7 +205,7 @@ def test_a_checkpoint_is_the_size_of_its_adapters_and_optimiser_state(tiny_model
 def test_a_checkpoint_that_does_not_fit_is_refused_before_the_weights_load(
     finished, monkeypatch, options, message
 ):
-    monkeypatch.delattr("modules.loading.load_base")
+    monkeypatch.delattr("modules.model.loading.load_base")
     with pytest.raises(UserError, match=message):
         Run(["fit", f"--ckpt_path={finished}", *flags(options)])
 

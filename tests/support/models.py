@@ -8,8 +8,8 @@ from transformers import AutoConfig
 
 from datamodules import Episode, Turn
 from modules import Agent
-from modules.backbone import CRITIC, POLICY, REFERENCE
-from modules.random_model import save_random_model, train_tokenizer
+from modules.model.backbone import CRITIC, POLICY, REFERENCE
+from modules.model.random_model import save_random_model, train_tokenizer
 
 WORDS = "system user assistant\nleft right wait door sign says choose the a corridor hello world"
 SHAPE = {

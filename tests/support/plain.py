@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from modules.backbone import CRITIC
+from modules.model.backbone import CRITIC
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from platformdirs import user_cache_path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from modules.random_model import CHAT_TEMPLATE, END_OF_TURN, START_OF_TURN
+from modules.model.random_model import CHAT_TEMPLATE, END_OF_TURN, START_OF_TURN
 
 TINY_MODEL = "builtin-tiny"
 

@@ -15,10 +15,7 @@ from torch import Tensor
 
 from datamodules.episode import Episode, Rollout, Turn, turns_of
 from datamodules.ranks import ALONE, Ranks
-from modules.backbone import POLICY, REFERENCE
-from modules.critic import ValueHead
-from modules.metrics import EpochMetrics
-from modules.objectives import (
+from modules.algorithm.objectives import (
     Objective,
     clipped_surrogate,
     clipped_value_losses,
@@ -28,9 +25,12 @@ from modules.objectives import (
     sum_by_turn,
     value_losses,
 )
-from modules.out_of_memory import retrying
-from modules.packing import shared_prefix
-from modules.scoring import Level, ScoredReplies, Scorer
+from modules.model.backbone import POLICY, REFERENCE
+from modules.model.critic import ValueHead
+from modules.training.metrics import EpochMetrics
+from modules.training.out_of_memory import retrying
+from modules.training.packing import shared_prefix
+from modules.training.scoring import Level, ScoredReplies, Scorer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

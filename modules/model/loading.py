@@ -24,7 +24,7 @@ from transformers import (
 )
 
 from envs.errors import UserError
-from modules.tiny_model import TINY_MODEL, tiny_model_folder
+from modules.model.tiny_model import TINY_MODEL, tiny_model_folder
 
 Quantization = Literal["nf4", "none"]
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from datamodules.episode import Turn
 from envs.errors import UserError
-from modules.attention import Runs, has_flash_kernel, layout_inputs
-from modules.backbone import CRITIC, Backbone
-from modules.critic import ValueHead
-from modules.out_of_memory import WHAT_HELPS
-from modules.packing import Pack, Span, pack_spans
+from modules.model.attention import Runs, has_flash_kernel, layout_inputs
+from modules.model.backbone import CRITIC, Backbone
+from modules.model.critic import ValueHead
+from modules.training.out_of_memory import WHAT_HELPS
+from modules.training.packing import Pack, Span, pack_spans
 
 Level = Literal["turn", "token"]
 

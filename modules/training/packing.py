@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modules.attention import Run
+from modules.model.attention import Run
 
 # Attention copies each branch's keys, the shared ones too. A pack holds this many a token of budget.
 KEYS_PER_TOKEN = 8

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from envs.errors import UserError
-from modules.architecture import finish_logits, serves_trees
-from modules.attention import accept_layouts
-from modules.loading import remove_dropout
-from modules.projections import streamline
+from modules.model.architecture import finish_logits, serves_trees
+from modules.model.attention import accept_layouts
+from modules.model.loading import remove_dropout
+from modules.model.projections import streamline
 
 POLICY = "default"  # peft saves only an adapter of this name at the top of a folder
 REFERENCE = "reference"

@@ -1,0 +1,1 @@
+"""The algorithm's choices, and its estimators and objectives as pure functions."""

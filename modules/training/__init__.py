@@ -1,0 +1,1 @@
+"""Packing, scoring, gradients, optimiser steps, checkpoints and ranks."""
