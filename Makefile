@@ -9,7 +9,7 @@ BIN := .venv/bin
 INSTALL = $(BIN)/pip install
 comma := ,
 
-.PHONY: run install test pytest test-slow gpu-test gpu-fit gpu-memory gpu-speed bench lint dev
+.PHONY: run install test pytest test-slow gpu-test gpu-fit gpu-memory gpu-speed bench bench-decoding bench-passes lint dev
 
 run: install
 	$(BIN)/python -m recipe fit --config $(CONFIG) $(ARGS)
@@ -40,6 +40,12 @@ test-slow: dev .venv/extra-alfworld
 bench: install .venv/extra-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
+bench-decoding: install
+	$(BIN)/python -m benchmarks.decoding $(ARGS)
+
+bench-passes: install
+	$(BIN)/python -m benchmarks.passes $(ARGS)
+
 gpu-test: gpu-fit gpu-memory gpu-speed
 
 gpu-fit: dev
@@ -51,7 +57,8 @@ gpu-memory: install
 	$(BIN)/python -m benchmarks.memory measure --model=qwen2.5-7b-shape --card_gib=12
 
 gpu-speed: dev
-	$(BIN)/python -m benchmarks.speed --model=qwen2.5-1.5b-shape --workloads=[short,long] $(ARGS)
+	$(BIN)/python -m benchmarks.decoding --model=qwen2.5-3b-shape
+	$(BIN)/python -m benchmarks.speed --model=qwen2.5-3b-shape --workloads=[short,long] $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

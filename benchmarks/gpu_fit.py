@@ -46,6 +46,11 @@ def main(small: bool = False) -> None:
     for row in rows:
         times = (f"{name} {seconds:.1f} s" for name, seconds in row.items() if name.startswith("time/"))
         print(f"epoch {row['epoch']}: {', '.join(times)}")
+    for row in rows[1:]:
+        tokens = row["train/episodes_played"] * row["train/turns"] * row["train/reply_tokens"]
+        print(
+            f"the rollout drew {tokens / row['time/rollout']:.0f} tokens a second, with its prompts to read"
+        )
     print(f"in all: {time.perf_counter() - started:.0f} s")
     print(f"peak host memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
     if gpu:

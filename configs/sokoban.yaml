@@ -11,8 +11,8 @@ model:
   lr: 1.0e-5
   critic_lr: 1.0e-4
   critic_layers: 12
-  activation_checkpointing: true
-  micro_batch_tokens: 4096
+  activation_checkpointing: auto
+  micro_batch_tokens: auto
 data:
   env:
     class_path: envs.Sokoban

@@ -11,8 +11,8 @@ model:
   lr: 1.0e-5
   critic_lr: 1.0e-4
   critic_layers: 12
-  activation_checkpointing: true
-  micro_batch_tokens: 4096
+  activation_checkpointing: auto
+  micro_batch_tokens: auto
 data:
   env:
     # The sizes default to w2-o3-q4. They are left out so that `rewards` or `games` can be given instead.

@@ -230,6 +230,10 @@ class RolloutDataModule(LightningDataModule):
         self.rules = self.rules_for(self._policy.tokenizer)
         self._held_out_indices: dict[Split, list[int]] = {}
 
+    @property
+    def episodes_in_play(self) -> int:
+        return min(self.pacing.parallel_episodes, max(self.episodes_per_epoch, self.val_episodes))
+
     def rules_for(self, tokenizer: PreTrainedTokenizerBase) -> Rules:
         return self._make_rules(self._make_chat(tokenizer))
 

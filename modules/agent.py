@@ -25,13 +25,19 @@ from datamodules.hooks import report_progress, rollout_callbacks
 from datamodules.ranks import ALONE, ranks_of
 from envs.errors import Diverged, UserError
 from modules.algorithm.objectives import Objective
-from modules.model import loading
+from modules.model import free_memory, loading
+from modules.model.architecture import path_of
 from modules.model.backbone import CRITIC, POLICY, REFERENCE, Backbone
 from modules.model.critic import ValueHead
+from modules.model.free_memory import GIB
+from modules.path_check import describe_path, settle_path
 from modules.samplers import LocalSampler, PolicySampler, SamplerSetup
 from modules.training import checkpoints
+from modules.training.activations import SMALLEST_BUDGET, measure_room
+from modules.training.gradient_check import check_gradient
 from modules.training.learner import Learner, LossSettings
 from modules.training.metrics import EpochMetrics
+from modules.training.out_of_memory import retrying
 from modules.training.parallel import sum_gradients
 from modules.training.scoring import Level, Scorer
 
@@ -63,8 +69,10 @@ class Agent(LightningModule):
         weight_decay: AdamW's weight decay.
         max_grad_norm: Policy and critic gradients are each clipped to this norm; null is no clipping.
         optimizer: `adamw_8bit` is bitsandbytes' AdamW, with a quarter of the state.
-        activation_checkpointing: Recomputes each block in the backward pass, to save memory.
-        micro_batch_tokens: Token budget of one forward pass. A longer sequence runs alone.
+        activation_checkpointing: Recomputes each block in the backward pass, to save memory. `auto`
+            recomputes only as many as the free memory needs.
+        micro_batch_tokens: Token budget of one forward pass. A longer sequence runs alone. `auto` is what
+            fits in the free memory.
         dequantized_gib: Memory for dequantised copies of the base's weights, which save time and change no
             result; null is 2 on a CPU and 0 on a GPU.
         sampler: What generates the replies: `modules.LocalSampler`, which null means too,
@@ -74,6 +82,9 @@ class Agent(LightningModule):
             the ratio of their probabilities, up to this; null applies no weight.
         sampler_gap_warning: The `policy/sampler_gap` above which the run warns.
         max_skipped_steps: The run stops when this many steps in a row have had no finite loss or gradient.
+        free_gib: The memory that the sampler's cache and the `auto` options may fill. Null is what the card
+            has free once the weights are loaded, or had when a resumed run began; on a CPU, about 2.
+        check_gradient: Before training, compares the gradient with a loss's change, and stops if they differ.
     """
 
     def __init__(
@@ -100,14 +111,16 @@ class Agent(LightningModule):
         weight_decay: float = 0.0,
         max_grad_norm: float | None = 1.0,
         optimizer: Literal["adamw", "adamw_8bit"] = "adamw",
-        activation_checkpointing: bool = False,
-        micro_batch_tokens: int = 2048,
+        activation_checkpointing: bool | Literal["auto"] = False,
+        micro_batch_tokens: int | Literal["auto"] = 2048,
         sampler: PolicySampler | None = None,
         trust_remote_code: bool = False,
         dequantized_gib: float | None = None,
         importance_cap: float | None = 2.0,
         sampler_gap_warning: float = 0.1,
         max_skipped_steps: int = 10,
+        free_gib: float | None = None,
+        check_gradient: bool = True,
     ) -> None:
         super().__init__()
         require_positive(
@@ -120,7 +133,8 @@ class Agent(LightningModule):
             stop_kl=stop_kl,
             loss_divisor=loss_divisor,
             max_grad_norm=max_grad_norm,
-            micro_batch_tokens=micro_batch_tokens,
+            micro_batch_tokens=None if micro_batch_tokens == "auto" else micro_batch_tokens,
+            free_gib=free_gib,
             sampler_gap_warning=sampler_gap_warning,
             max_skipped_steps=max_skipped_steps,
         )
@@ -167,19 +181,22 @@ class Agent(LightningModule):
         self.dequantized_gib = dequantized_gib
         self.sampler = sampler or LocalSampler()
         self.trust_remote_code = trust_remote_code
+        self.free_gib = free_gib
+        self.check_gradient = check_gradient
         self.metrics = EpochMetrics()
         self.phase: Phase | None = None  # None before the first epoch
         self.has_critic = True  # the advantage estimator decides, before the weights load
         self.ranks = ALONE
         self.context_tokens: int | None = None  # the DataModule's limit, which an engine must serve
+        self.parallel_episodes: int | None = None
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        _ = self._config  # its errors are the clearer ones
+        _ = self.base_config  # its errors are the clearer ones
         return loading.load_tokenizer(self.base_model, self.trust_remote_code)
 
     @cached_property
-    def _config(self) -> PreTrainedConfig:
+    def base_config(self) -> PreTrainedConfig:
         return loading.load_config(self.base_model, self.trust_remote_code)
 
     @cached_property
@@ -188,7 +205,7 @@ class Agent(LightningModule):
 
     def shape(self, training: bool = True) -> dict[str, Any]:
         """What a checkpoint must agree with. It needs no weights."""
-        config, (_, lora) = self._config.get_text_config(), self._starting_adapter
+        config, (_, lora) = self.base_config.get_text_config(), self._starting_adapter
         targets = lora.target_modules
         critic_layers = (self.critic_layers or config.num_hidden_layers) * self.has_critic
         return {
@@ -211,6 +228,7 @@ class Agent(LightningModule):
         if self.ranks.count != trainer.world_size:
             raise UserError("On several devices, give the Trainer strategy=modules.AdapterDDP().")
         self.context_tokens = getattr(trainer.datamodule, "max_context_tokens", None)  # type: ignore[attr-defined]
+        self.parallel_episodes = getattr(trainer.datamodule, "episodes_in_play", None)  # type: ignore[attr-defined]
         if trainer.precision != "32-true":
             raise UserError("Set model.dtype in place of trainer.precision, which would round the adapters.")
 
@@ -223,7 +241,7 @@ class Agent(LightningModule):
 
     def check_options(self) -> PreTrainedConfig:
         """All that the model's config can tell without its weights. Returns that config."""
-        config = self._config.get_text_config()
+        config = self.base_config.get_text_config()
         critic_layers = self.critic_layers or config.num_hidden_layers
         if critic_layers > config.num_hidden_layers:
             raise UserError(
@@ -232,7 +250,9 @@ class Agent(LightningModule):
             )
         start_from, _ = self._starting_adapter
         if self.lora_targets and not start_from:
-            loading.check_lora_targets(copy.deepcopy(self._config), self.lora_targets, self.trust_remote_code)
+            loading.check_lora_targets(
+                copy.deepcopy(self.base_config), self.lora_targets, self.trust_remote_code
+            )
         return config
 
     def load_weights(self, device: torch.device) -> None:
@@ -250,6 +270,7 @@ class Agent(LightningModule):
                 self.trust_remote_code,
                 self.sampler_gap_warning,
                 self.ranks,
+                self.parallel_episodes,
             )
         )
         base = loading.load_base(self.base_model, self.quantization, dtype, device, self.trust_remote_code)
@@ -258,21 +279,64 @@ class Agent(LightningModule):
             lora,
             critic_layers if self.has_critic else 0,
             start_from,
-            self.activation_checkpointing,
+            self.activation_checkpointing is True,
             self.dequantized_bytes(device),
         )
+        settle_path(self.backbone, self.tokenizer)
         self.value_head = ValueHead(config.hidden_size).to(device) if self.has_critic else None
         self.sampler.attach(self.backbone, self.tokenizer)
         # An epoch has few steps, so the scale starts low enough not to lose the first ones to overflow.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=1024.0, enabled=dtype == torch.float16)
         self.learner = Learner(
-            Scorer(self.backbone, self.micro_batch_tokens),
+            Scorer(self.backbone, SMALLEST_BUDGET),
             self.value_head,
             self.loss_settings,
             self.metrics,
             backward=lambda loss: self.scaler.scale(loss).backward(),
             ranks=self.ranks,
         )
+        trained = sum(
+            w.nbytes for role in (POLICY, CRITIC) for w in self.backbone.adapter_parameters(role).values()
+        )
+        # Gradients and two moments are still to come, and a rollout's 16-bit copy of the policy.
+        self._found_free_gib = (
+            min(self.ranks.exchange(free_memory.free_gib_on(device, trained * 7 // 2) or 0)) or None
+        )
+        self._fit_into(self.free_gib or self._found_free_gib)
+
+    def _fit_into(self, free_gib: float | None) -> None:
+        """Every choice that depends on memory is made here, from this one number."""
+        self.planned_gib, scorer, backbone = free_gib, self.learner.scorer, self.backbone
+        free_bytes = None if free_gib is None else int(free_gib * GIB)
+        self.sampler.fit_into(free_bytes)
+        if self.micro_batch_tokens != "auto":
+            scorer.micro_batch_tokens = self.micro_batch_tokens
+        if "auto" in (self.micro_batch_tokens, self.activation_checkpointing):
+            room = measure_room(backbone, free_bytes)
+            scorer.room = room if self.activation_checkpointing == "auto" else None
+            if self.micro_batch_tokens == "auto":
+                depth = backbone.config.num_hidden_layers
+                scorer.micro_batch_tokens = room.token_budget(depth, backbone.checkpointed_blocks)
+
+    def describe(self) -> str:
+        """Which path runs, and what was chosen from the free memory."""
+        loaded = hasattr(self, "backbone")
+        path = (self.backbone.path, self.backbone.why_plain) if loaded else path_of(self.base_config)
+        text = describe_path(self.base_config, *path, self.quantization == "nf4", self.trust_remote_code)
+        if not loaded or self.planned_gib is None:
+            return text
+        budget = self.learner.scorer.micro_batch_tokens
+        text += f"\nIn {self.planned_gib:g} GiB of free memory: {budget} tokens a pass"
+        if isinstance(self.sampler, LocalSampler):
+            text += f", and a cache of {self.sampler.capacity} tokens"
+        return f"{text}."
+
+    def on_train_start(self) -> None:
+        """After the first validation, which is where a library may have changed its kernels."""
+        if self.check_gradient:
+            retrying(
+                lambda: check_gradient(self.learner.scorer, self.tokenizer), self.learner.scorer.halve_budget
+            )
 
     def dequantized_bytes(self, device: torch.device) -> int:
         by_default = 2 if device.type == "cpu" else 0
@@ -387,6 +451,7 @@ class Agent(LightningModule):
             phase=self.phase,
             policy_version=self.backbone.policy_version,
             grad_scaler=self.scaler.state_dict(),
+            free_gib=self.planned_gib,
             **checkpoints.random_state(),
         )
 
@@ -394,12 +459,21 @@ class Agent(LightningModule):
         checkpoints.check_format(checkpoint)
         checkpoints.check_origin(checkpoint, self.base_model, self.shape(training=False))
         checkpoints.check_base(checkpoint, self.base_model, self.backbone.causal_lm)
+        checkpoints.drop_adapters_outside(checkpoint, self.backbone.decoder_name, self.state_dict())
         checkpoints.change_critic(checkpoint, self.shape(), self.state_dict())
         self.phase = checkpoint["phase"]
         self.backbone.policy_version = checkpoint.get("policy_version", 0)
         if checkpoint["grad_scaler"]:
             self.scaler.load_state_dict(checkpoint["grad_scaler"])
         checkpoints.restore_random_state(checkpoint)
+        stored, found = checkpoint.get("free_gib"), self._found_free_gib
+        if stored and found and not self.free_gib and self._trainer and self.trainer.state.fn == "fit":
+            if found < stored:
+                rank_zero_warn(
+                    f"This run was sized for {stored:g} GiB of free memory, and the card now has {found:g}. "
+                    f"It keeps its sizes, so as to go on exactly. model.free_gib={found:g} chooses them anew."
+                )
+            self._fit_into(stored)
 
     def _prepare(self, rollout: Rollout) -> None:
         """All that happens between a rollout and its first update."""
@@ -410,7 +484,9 @@ class Agent(LightningModule):
                 raise UserError(f"The sampler played version {stale.pop()} of the policy, not {current}.")
             for done, episodes in enumerate(rollout.minibatches):
                 report_progress(trainer, "scoring", done, len(rollout.minibatches))
-                self.learner.score(episodes, rollout, self.sampler.matches_trainer)
+                # At the first step of RL, KL must be exactly 0, which a stand-in would spoil.
+                first = not done and self.sampler.shares_weights and not self.backbone.policy_is_reference()
+                self.learner.score(episodes, rollout, self.sampler.matches_trainer, first)
             for callback in rollout_callbacks(trainer):
                 callback.on_rollout_scored(trainer, rollout)
             for callback in rollout_callbacks(trainer):

@@ -22,7 +22,9 @@ from envs.errors import UserError
 from modules import Agent
 from modules.training.checkpoints import check_file, check_origin
 from modules.training.out_of_memory import WHAT_HELPS
+from recipe.arguments import given_options
 from recipe.callbacks import KL, Advantages, Phases
+from recipe.card import refuse_unusable_card
 from recipe.commands import SUMMARIES, WITHOUT_CONFIG, run_without_config
 from recipe.commands.check import check
 from recipe.commands.play import play
@@ -182,6 +184,9 @@ def main(args: list[str] | None = None) -> None:
         if args and args[0] in WITHOUT_CONFIG:
             run_without_config(args[0], args[1:])
             return
+        only_reads_options = any(arg.startswith(("--print_config", "--help", "-h")) for arg in args)
+        if not only_reads_options and given_options(args).get("trainer.accelerator") != "cpu":
+            refuse_unusable_card()
         if not torch.cuda.is_available():
             args, notices = with_cpu_overlays(args)
             printing_config = any(arg.startswith("--print_config") for arg in args)

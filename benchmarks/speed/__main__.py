@@ -1,8 +1,10 @@
 """Prints one table for each workload."""
 
 import tempfile
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from benchmarks.speed import limits, ours, peer
 from benchmarks.speed.meter import Cost
 from benchmarks.training import DEVICE, in_new_process
 from benchmarks.workloads import Workload
+from modules.model.backbone import POLICY
 from modules.model.loading import load_config
 
 PHASES = ("rollout", "score", "update")
@@ -30,8 +33,8 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     catalogue: str = "small",
     layout: str = "compact",
-    critics: tuple[int | None, ...] = (4, None),
-    micro_batch_tokens: int = 4096,
+    critics: tuple[int | None, ...] = (4,),
+    micro_batch_tokens: int = 4096 if DEVICE.type == "cuda" else 768,
     dequantized_gib: float | None = None,
     trl_batch_sizes: tuple[Literal[1, 2, 4, 8, 16], ...] = (2, 4, 8, 16) if DEVICE.type == "cuda" else (1,),
 ) -> None:
@@ -54,39 +57,50 @@ def main(
     }
     if "webshop" in workloads:
         known["webshop"].data(None).train_pool.traits()  # a missing catalogue should fail now
-    rate = limits.matmul_flop_rate()
     machine = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} threads"
-    print(f"{model} on {machine}, which multiplies matrices at {rate / 1e9:,.0f} GFLOP/s")
+    print(f"{model} on {machine}")
     with tempfile.TemporaryDirectory() as folder:
         source = model_source(model, Path(folder))
         iterations = 2 if DEVICE.type == "cuda" else 1  # the last counts; a GPU's first loads its kernels
         for name in workloads:
             print(f"\n{name}")
             shared = (iterations, micro_batch_tokens, Path(folder) / "adapter", dequantized_gib)
-            compare(ours.Setup(source, known[name], *shared), critics, trl_batch_sizes, rate)
+            compare(ours.Setup(source, known[name], *shared), critics, trl_batch_sizes)
 
 
-def compare(setup: ours.Setup, critics: tuple[int | None, ...], sizes: tuple[int, ...], rate: float) -> None:
+def measured(run: Callable[..., Cost], *args: Any) -> Cost:
+    """With the machine's speed just before and after, since a shared host's drifts."""
+    before = limits.matmul_flop_rate()
+    cost = in_new_process(run, *args)
+    return replace(cost, flop_rate=(before + limits.matmul_flop_rate()) / 2)
+
+
+def compare(setup: ours.Setup, critics: tuple[int | None, ...], sizes: tuple[int, ...]) -> None:
     config = load_config(setup.model)
-    grpo = in_new_process(ours.run, setup, 0)
+    grpo = measured(ours.run, setup, 0)
     lengths = [len(e.turns[-1].context_ids + e.turns[-1].reply_ids) for e in grpo.episodes]
     print(f"{len(lengths)} episodes of {min(lengths)} to {max(lengths)} tokens")
     theirs = {}
     for size in sizes:
         try:
-            theirs[size] = in_new_process(peer.run, setup, grpo.episodes, size)
+            theirs[size] = measured(peer.run, setup, grpo.episodes, size)
         except torch.OutOfMemoryError:
             print(f"TRL runs out of memory at batch {size}")
     if not theirs:
         raise SystemExit("TRL needs smaller --trl_batch_sizes, or a smaller --model.")
     best = min(cost.seconds.total() for cost in theirs.values())
+    least_gib = min(cost.peak_gib for cost in theirs.values())
 
     def report(name: str, cost: Cost, critic_layers: int = 0) -> None:
         total, episodes = cost.seconds.total(), cost.episodes or grpo.episodes
         phases = " + ".join(f"{cost.seconds[phase]:.1f}" for phase in PHASES)
-        share = limits.base_flop(cost, config, critic_layers) / total / rate
+        share = limits.base_flop(cost, config, critic_layers) / total / cost.flop_rate
         print(f"{name:<26}{phases} = {total:.1f} s, {best / total:.2f}× TRL's speed,", end=" ")
-        print(f"{share:.0%} of the matmul rate, peak {cost.peak_gib:.1f} GiB")
+        print(f"{share:.0%} of {cost.flop_rate / 1e9:,.0f} GFLOP/s,", end=" ")
+        print(f"peak {cost.peak_gib:.2f} GiB, {cost.peak_gib / least_gib:.2f}× TRL's")
+        if DEVICE.type == "cuda":
+            trained = limits.distinct_tokens(episodes, POLICY) / cost.seconds["update"]
+            print(f"    {trained:,.0f} distinct tokens a second in the update")
         for (phase, adapter), tokens in cost.tokens.items():
             ratio = tokens / limits.distinct_tokens(episodes, adapter)
             print(f"    {phase}, {adapter} adapter: {tokens:,} tokens, {ratio:.2f}× the distinct ones")
@@ -99,7 +113,7 @@ def compare(setup: ours.Setup, critics: tuple[int | None, ...], sizes: tuple[int
     if not gap <= GRADIENT_TOLERANCE:
         raise SystemExit("The two trainers do not compute the same update, so their times do not compare.")
     for depth in (depth or config.num_hidden_layers for depth in critics):
-        report(f"Turn-PPO, {depth}-block critic", in_new_process(ours.run, setup, depth), depth)
+        report(f"Turn-PPO, {depth}-block critic", measured(ours.run, setup, depth), depth)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ class Cost:
     seconds: Counter[str] = field(default_factory=Counter)  # by phase
     tokens: Counter[tuple[str, str]] = field(default_factory=Counter)  # by phase and adapter
     peak_gib: float = 0.0
+    flop_rate: float = 0.0  # of the machine's large matrix products
     episodes: list[Episode] = field(default_factory=list)
     gradient: dict[str, np.ndarray] = field(default_factory=dict)
 

@@ -3,8 +3,8 @@
 model:
   base_model: Qwen/Qwen2.5-3B-Instruct
   quantization: nf4
-  activation_checkpointing: true
-  micro_batch_tokens: 8192
+  activation_checkpointing: auto
+  micro_batch_tokens: auto
   sampler:
     class_path: modules.VLLMSampler
     init_args:

@@ -2,9 +2,7 @@
 model:
   base_model: Qwen/Qwen2.5-1.5B-Instruct
   quantization: nf4
-  activation_checkpointing: true
-  micro_batch_tokens: 4096
+  activation_checkpointing: auto
+  micro_batch_tokens: auto
   sampler:
     class_path: modules.LocalSampler
-    init_args:
-      cache_tokens: 65536

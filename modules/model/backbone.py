@@ -2,8 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,13 +12,16 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from envs.errors import UserError
-from modules.model.architecture import finish_logits, serves_trees
+from modules.model.architecture import ModelPath, finish_logits, path_of
 from modules.model.attention import accept_layouts
+from modules.model.blocks import GatedMLP, make_lean
 from modules.model.loading import remove_dropout
-from modules.model.projections import streamline
+from modules.model.projections import Casts, Factors, Projection, linear, streamline
+from modules.model.targets import for_text_layers, text_decoder
 
 POLICY = "default"  # peft saves only an adapter of this name at the top of a folder
 REFERENCE = "reference"
@@ -41,6 +45,7 @@ class Backbone(nn.Module):
         lora: The shape of all three adapters.
         critic_layers: How many blocks the critic runs; 0 builds no critic.
         start_from: A saved adapter, of that shape, that the policy starts as.
+        activation_checkpointing: Whether a pass recomputes every block, unless it names a number of its own.
         dequantized_bytes: Memory for copies of 4-bit weights, which then need no dequantising at each pass.
     """
 
@@ -56,22 +61,22 @@ class Backbone(nn.Module):
         super().__init__()
         self.config = base.config.get_text_config()
         self.dtype = base.dtype
-        self.serves_trees = serves_trees(base.config)
+        self.path: ModelPath
+        self.path, self.why_plain = path_of(base.config)
+        if self.path == "trees" and not base.is_backend_compatible():
+            self.path, self.why_plain = "plain", "its attention cannot be replaced"
         self.critic_layers = critic_layers
         self.policy_version = 0  # optimiser steps taken
-        if activation_checkpointing:
-            # Older releases of transformers have only the second name, which newer ones deprecate.
-            enable = (
-                getattr(base, "activation_checkpointing_enable", None) or base.gradient_checkpointing_enable
-            )
-            enable({"use_reentrant": False})
+        self.checkpointed_blocks = self.config.num_hidden_layers if activation_checkpointing else 0
+        self.decoder_name, decoder = text_decoder(base)
         self._blocks_name = next(
             name
-            for name, module in base.named_modules()
+            for name, module in decoder.named_modules(prefix=self.decoder_name)
             if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers
         )
+        lora = copy.deepcopy(lora) if start_from else for_text_layers(lora, base)
         try:
-            self.model = cast(PeftModel, get_peft_model(base, copy.deepcopy(lora)))
+            self.model = cast(PeftModel, get_peft_model(base, lora))
         except ValueError as error:
             option = f"model.adapter={start_from}" if start_from else "model.lora_targets"
             reason = str(error).partition("\n")[0]
@@ -83,12 +88,29 @@ class Backbone(nn.Module):
             self._add_adapter(CRITIC, critic_layers)
         self.snapshot_policy()
         remove_dropout(self.model)
-        streamline(self.model, self.dtype, dequantized_bytes)
-        if self.serves_trees:
+        self._casts = Casts()
+        streamline(self.model, self.dtype, dequantized_bytes, self._casts)
+        if type(head := base.get_output_embeddings()) is nn.Linear:
+            head.forward = partial(_apply_head, head)
+        self.usual_attention = self.config._attn_implementation
+        if self.path != "plain":
             accept_layouts(self.config)
         self._active = ""
         self.train()
         self._check_logits()
+        self._lean_parts = make_lean(decoder, self._casts)
+
+    @property
+    def serves_trees(self) -> bool:
+        return self.path == "trees"
+
+    @serves_trees.setter
+    def serves_trees(self, serves: bool) -> None:
+        self.path = "trees" if serves else "plain"
+
+    @property
+    def decoder(self) -> nn.Module:
+        return self.causal_lm.get_submodule(self.decoder_name)
 
     @property
     def causal_lm(self) -> PreTrainedModel:
@@ -109,24 +131,64 @@ class Backbone(nn.Module):
             for name, parameter in self.adapter_parameters(adapter).items():
                 parameter.copy_(policy[name])
 
+    def policy_is_reference(self) -> bool:
+        reference = self.adapter_parameters(REFERENCE)
+        return all(
+            torch.equal(weight, reference[name]) for name, weight in self.adapter_parameters(POLICY).items()
+        )
+
     def activate(self, adapter: str) -> None:
         """Switch adapters. This freezes the others, so run any pending backward pass first."""
         if adapter != self._active:
             self.model.set_adapter(adapter, inference_mode=adapter == REFERENCE)
             self._active = adapter
 
+    def take_plain_path(self, reason: str) -> None:
+        """Go back to transformers' own blocks and attention."""
+        self.path, self.why_plain = "plain", reason
+        self.config._attn_implementation = self.usual_attention
+        while self._lean_parts:
+            del self._lean_parts.pop().forward
+
     def autocast(self) -> torch.autocast:
         """Adapters keep float32 weights, so that small updates survive, and multiply in the base's type."""
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def hidden_states(self, adapter: str, input_ids: Tensor, **inputs: Any) -> Tensor:
-        """The last layer's states, (tokens, width), for rows of ids end to end. The LM head does not run."""
+    @contextmanager
+    def sampling(self, casts: dict[Projection, Factors]) -> Iterator[None]:
+        """The policy, without gradients. `casts` keeps its factors, and serves until the weights change."""
+        self.activate(POLICY)
+        self._casts.held = casts
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            self._casts.held = None
+
+    def hidden_states(
+        self,
+        adapter: str,
+        input_ids: Tensor,
+        reads: Tensor | None = None,
+        checkpointed_blocks: int | None = None,
+        **inputs: Any,
+    ) -> Tensor:
+        """The last layer's states, (tokens, width), for rows of ids end to end. The LM head does not run.
+
+        With `reads`, which are distinct, only those tokens' states are given. That spares most of the last
+        block.
+        """
         self.activate(adapter)
-        with self.autocast(), self._first_blocks() if adapter == CRITIC else nullcontext():
-            outputs = self.causal_lm.base_model(
-                input_ids=torch.atleast_2d(input_ids), use_cache=False, **inputs
-            )
-        return outputs[0].flatten(0, 1)
+        depth = self.critic_layers if adapter == CRITIC else self.config.num_hidden_layers
+        recomputed = self.checkpointed_blocks if checkpointed_blocks is None else checkpointed_blocks
+        with self._blocks(depth, recomputed if torch.is_grad_enabled() else 0, reads):
+            hidden = self.run(torch.atleast_2d(input_ids), **inputs)
+        return hidden if reads is None else hidden.index_select(0, reads)
+
+    def run(self, input_ids: Tensor, **inputs: Any) -> Tensor:
+        """The decoder alone, under whichever adapter is active."""
+        with self.autocast():
+            return self.decoder(input_ids=input_ids, **{"use_cache": False, **inputs})[0].flatten(0, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits, (tokens, vocabulary)."""
@@ -166,13 +228,28 @@ class Backbone(nn.Module):
             parameter.data = parameter.data.float()
 
     @contextmanager
-    def _first_blocks(self) -> Iterator[None]:
+    def _blocks(self, depth: int, recomputed: int, reads: Tensor | None) -> Iterator[None]:
+        """Runs `depth` blocks. The first ones are recomputed, by when the last have freed their memory."""
         blocks = cast(nn.ModuleList, self.causal_lm.get_submodule(self._blocks_name))
-        self.causal_lm.set_submodule(self._blocks_name, blocks[: self.critic_layers])
+        running, forwards = list(blocks)[:depth], {}
+        mlp = getattr(getattr(running[-1], "mlp", None), "forward", None)
+        if reads is not None and isinstance(mlp, GatedMLP):
+            forwards[running[-1]] = partial(_reading, mlp, reads, running[-1].forward)
+        for block in running[:recomputed]:
+            forward = forwards.get(block, block.forward)
+            forwards[block] = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
+        own_forwards = {block: vars(block)["forward"] for block in forwards if "forward" in vars(block)}
         try:
+            self.causal_lm.set_submodule(self._blocks_name, nn.ModuleList(running))
+            for block, forward in forwards.items():
+                block.forward = forward
             yield
         finally:
             self.causal_lm.set_submodule(self._blocks_name, blocks)
+            for block in forwards:
+                vars(block).pop("forward", None)
+            for block, forward in own_forwards.items():
+                block.forward = forward
 
     @torch.no_grad()
     def _check_logits(self) -> None:
@@ -186,3 +263,15 @@ class Backbone(nn.Module):
                 f"Models of type {self.config.model_type!r} are not supported: they transform their "
                 "logits in a way that this trainer does not reproduce."
             )
+
+
+def _reading(mlp: GatedMLP, reads: Tensor, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+    mlp.reads = reads
+    try:
+        return forward(*args, **inputs)
+    finally:
+        mlp.reads = None
+
+
+def _apply_head(head: nn.Linear, hidden: Tensor) -> Tensor:
+    return linear(hidden.flatten(0, -2), head.weight, head.bias).unflatten(0, hidden.shape[:-1])

@@ -1,10 +1,11 @@
 """Loads the tokenizer, the frozen base and a starting adapter, with errors that name the option."""
 
+import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import bitsandbytes as bnb
 import torch
@@ -13,8 +14,11 @@ from peft import LoraConfig, PeftConfig
 from safetensors import SafetensorError
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     BitsAndBytesConfig,
     GenerationConfig,
@@ -80,13 +84,31 @@ def load_adapter_config(name: str) -> tuple[str, LoraConfig]:
         or config.bias != "none"
     ):
         raise UserError(f"model.adapter={name} must be a LoRA adapter that trains no weights of the base.")
+    if config.target_parameters:
+        raise UserError(
+            f"model.adapter={name} adapts fused experts (target_parameters), where peft allows only one "
+            "adapter. Merge it into its base, and use that as model.base_model."
+        )
     return source, config
 
 
-def check_lora_targets(config: PreTrainedConfig, targets: list[str], trust_remote_code: bool) -> None:
+def model_class(config: PreTrainedConfig) -> Any:
+    """Some text models come only inside a vision checkpoint."""
+    kind = type(config)
+    only_with_vision = (
+        kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    return AutoModelForImageTextToText if only_with_vision else AutoModelForCausalLM
+
+
+def skeleton(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+    """The model with no weights."""
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    layers = [f".{name}" for name, _ in skeleton.named_modules()]
+        return model_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+
+
+def check_lora_targets(config: PreTrainedConfig, targets: list[str], trust_remote_code: bool) -> None:
+    layers = [f".{name}" for name, _ in skeleton(config, trust_remote_code).named_modules()]
     unknown = [target for target in targets if not any(layer.endswith(f".{target}") for layer in layers)]
     if unknown == targets:
         raise UserError(f"model.lora_targets does not fit this base model: it has no layer {unknown[0]!r}.")
@@ -110,8 +132,13 @@ def load_base(
             bnb_4bit_compute_dtype=dtype,
         )
     with _locating("model.base_model", name) as source:
-        model = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, device_map={"": device}, trust_remote_code=trust_remote_code, **options
+        model = model_class(load_config(name, trust_remote_code)).from_pretrained(
+            source,
+            dtype=dtype,
+            device_map={"": device},
+            trust_remote_code=trust_remote_code,
+            use_kernels=False,  # or a card gets kernels from the hub, some of which have no backward pass
+            **options,
         )
     model.generation_config = GenerationConfig()  # a model's own top-k or penalty must not shape rollouts
     for layer in model.modules():

@@ -24,6 +24,7 @@ class SamplerSetup:
     trust_remote_code: bool
     gap_warning: float
     ranks: Ranks
+    parallel_episodes: int | None = None
 
 
 class PolicySampler(ABC):
@@ -36,6 +37,9 @@ class PolicySampler(ABC):
     def attach(self, backbone: Backbone, tokenizer: PreTrainedTokenizerBase) -> None:
         self.backbone, self.tokenizer = backbone, tokenizer
 
+    def fit_into(self, free_bytes: int | None) -> None:  # noqa: B027 - only a cache has use for it
+        """Called after `attach`, with the device's memory that a rollout may use, where that is known."""
+
     def close(self) -> None:  # noqa: B027 - only an engine has use for it
         """Release processes and connections. A later session may need them again."""
 
@@ -47,6 +51,11 @@ class PolicySampler(ABC):
     @property
     def matches_trainer(self) -> bool:
         """Whether its log-probs can stand in for the trainer's own, which saves a forward pass."""
+        return False
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether only rounding parts its log-probs from the trainer's own."""
         return False
 
     def session(self) -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ from modules.model.backbone import POLICY, Backbone
 from modules.samplers.drawing import Replies
 
 
+@torch.no_grad()
 def sample_plain_rows(
     backbone: Backbone,
     prompts: Sequence[Prompt],

@@ -47,6 +47,10 @@ class PrefixCache:
         )
         return rows
 
+    def kept_slots(self) -> Slots:
+        """Right after `admit`, those of the contexts that wait or rest."""
+        return np.concatenate([np.empty(0, dtype=np.int64), *(row.slots for row in self._rows)])
+
     def remember(self, token_ids: list[int], slots: Slots) -> None:
         insort(self._rows, Row(token_ids, slots[: len(token_ids)], len(token_ids)), key=_tokens)
 

@@ -85,6 +85,22 @@ def change_critic(checkpoint: dict[str, Any], shape: Mapping[str, Any], own: Map
         checkpoint["optimizer_states"] = checkpoint["optimizer_states"][:1]
 
 
+def drop_adapters_outside(checkpoint: dict[str, Any], decoder: str, own: Mapping[str, Tensor]) -> None:
+    """Release 0.1 put adapters on a vision tower too. No text reached them, so they learnt nothing."""
+    saved = checkpoint["state_dict"]
+    idle = {name for name in saved.keys() - own.keys() if ".lora_" in name and f".{decoder}." not in name}
+    if not idle:
+        return
+    trained_by = (("policy.",), ("critic.", "value_head.linear."))
+    for optimizer, roles in zip(checkpoint.get("optimizer_states", ()), trained_by, strict=False):
+        names = [name for name in saved if name.startswith(roles)]  # in the optimiser's own order
+        kept = [index for index, name in enumerate(names) if name not in idle]
+        moments = optimizer["state"]
+        optimizer["state"] = {new: moments[old] for new, old in enumerate(kept) if old in moments}
+        optimizer["param_groups"][0]["params"] = list(range(len(kept)))
+    checkpoint["state_dict"] = {name: weight for name, weight in saved.items() if name not in idle}
+
+
 def fingerprint(model: PreTrainedModel) -> Tensor:
     """Weights that are never quantised, and that further training of the base would change."""
     embeddings = model.get_input_embeddings().weight.detach().flatten()  # type: ignore[operator]

@@ -77,17 +77,26 @@ class Learner:
     scores_reference: bool = True
     ranks: Ranks = field(default_factory=lambda: ALONE)
     loss: float = 0.0  # of the latest minibatch, over all ranks
+    _unscored: dict[Turn, int] = field(default_factory=dict, init=False)  # and the policy's version then
 
     @torch.no_grad()
     @_within_memory
-    def score(self, episodes: list[Episode], rollout: Rollout, trust_sampler: bool) -> None:
-        """Fill in one minibatch's old log-probs, reference log-probs and values."""
+    def score(
+        self, episodes: list[Episode], rollout: Rollout, trust_sampler: bool, updated_first: bool = False
+    ) -> None:
+        """Fill in one minibatch's old log-probs, reference log-probs and values.
+
+        The minibatch that is `updated_first` gets its old log-probs from that update's own pass. Until then
+        the sampler's stand in.
+        """
         turns = self._own_turns(episodes)
         for turn in turns:
             turn.old_logprobs = turn.sampled_logprobs
         # In the critic's warm-up the policy still is the reference, and no ratio is taken.
         if rollout.phase == "rl":
-            if not trust_sampler:
+            if updated_first and not trust_sampler:
+                self._unscored = dict.fromkeys(turns, self.scorer.backbone.policy_version)
+            elif not trust_sampler:
                 for turn, logprobs in self._logprobs(POLICY, turns, rollout.temperature):
                     turn.old_logprobs = logprobs
                     self._correct_for_sampler(turn)
@@ -138,6 +147,12 @@ class Learner:
         total = drift = 0.0
         for scored in self.scorer.replies(POLICY, turns, rollout.temperature, bool(settings.entropy_coef)):
             logprobs = scored.logprobs
+            if self._unscored.get(scored.turns[0]) == self.scorer.backbone.policy_version:
+                for turn, own in zip(
+                    scored.turns, logprobs.detach().cpu().split(scored.lengths), strict=True
+                ):
+                    turn.old_logprobs = own
+                    self._correct_for_sampler(turn)
             log_ratios = logprobs - _joined((turn.old_logprobs for turn in scored.turns), logprobs)
             losses = self._turn_losses(scored, log_ratios, rollout.kl_loss_coef)
             loss = (losses * logprobs.new_tensor([weight[turn] for turn in scored.turns])).sum()
@@ -145,6 +160,7 @@ class Learner:
             total += loss.item()
             drift += k3(log_ratios.detach()).sum().item() / len(weight)
             self.metrics.mean("policy/entropy", scored.entropies)
+        self._unscored = {}
         self.loss, drift = self.ranks.sum(total, drift)
         self.metrics.mean("policy/loss", self.loss, len(episodes))
         self.metrics.mean("policy/approx_kl", drift, len(weight))

@@ -29,18 +29,18 @@ class Pack:
         self.members: list[int] = []  # which spans it serves
         self.read_indices: list[int] = []  # their wanted states, member after member
         self._leaf: list[int] = []
-        self._keys = 0
+        self.keys = 0  # that its branches attend to, shared ones once for each
         self._path = np.empty(0, dtype=np.int64)  # where the last leaf's tokens are
 
     def has_room(self, leaf: list[int], budget: int) -> bool:
         tokens = len(self.token_ids) + len(leaf) - shared_prefix(self._leaf, leaf)
-        return tokens <= budget and self._keys + len(leaf) <= KEYS_PER_TOKEN * budget
+        return tokens <= budget and self.keys + len(leaf) <= KEYS_PER_TOKEN * budget
 
     def add_branch(self, leaf: list[int], spans: dict[int, Span]) -> None:
         shared, start = shared_prefix(self._leaf, leaf), len(self.token_ids)
         self.token_ids += leaf[shared:]
         self._leaf = leaf
-        self._keys += len(leaf)
+        self.keys += len(leaf)
         self._path = np.concatenate([self._path[:shared], np.arange(start, len(self.token_ids))])
         self.branches.append(Run(len(leaf) - shared, self._path))
         for member, span in spans.items():

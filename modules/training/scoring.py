@@ -5,21 +5,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from datamodules.episode import Turn
 from envs.errors import UserError
-from modules.model.attention import Runs, has_flash_kernel, layout_inputs
+from modules.model.attention import Runs, layout_inputs
 from modules.model.backbone import CRITIC, Backbone
 from modules.model.critic import ValueHead
+from modules.training.activations import ActivationRoom
 from modules.training.out_of_memory import WHAT_HELPS
 from modules.training.packing import Pack, Span, pack_spans
+from modules.training.trunks import Trunk, by_trunk
 
 Level = Literal["turn", "token"]
 
 LOGITS_PER_CHUNK = 2**24  # 64 MB in float32
+LOGITS_PER_CHUNK_ON_A_CPU = 2**22  # malloc reuses blocks of this size, and maps larger ones anew each time
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,24 @@ class Scorer:
 
     backbone: Backbone
     micro_batch_tokens: int
+    room: ActivationRoom | None = (
+        None  # decides how many blocks each pass recomputes, if the backbone does not
+    )
     _running: Pack = field(default_factory=Pack, init=False)
+    _depth: int = field(default=0, init=False)
+    _recomputed: int = field(default=0, init=False)
 
     def halve_budget(self) -> None:
         """After memory ran out in the latest pack."""
         tokens = len(self._running.token_ids)
+        if self.room and self._recomputed < self._depth and torch.is_grad_enabled():
+            self.room.free_bytes = self.room.needed(self._running, self._depth, self._recomputed) * 3 // 4
+            warnings.warn(  # on whichever rank it happened
+                f"The GPU ran out of memory at {tokens} tokens. Going on with more blocks recomputed in the "
+                "backward pass, which gives the same gradient.",
+                stacklevel=1,
+            )
+            return
         if len(self._running.branches) <= 1:
             raise UserError(f"The GPU's memory cannot hold even one turn of {tokens} tokens. {WHAT_HELPS}")
         self.micro_batch_tokens = max(1, min(self.micro_batch_tokens, tokens) // 2)
@@ -63,10 +80,9 @@ class Scorer:
             targets = torch.tensor(
                 [token for turn in packed for token in turn.reply_ids], device=hidden.device
             )
-            rows = max(1, LOGITS_PER_CHUNK // self.backbone.config.vocab_size)
-            # Checkpointed, so that only one chunk's logits exist at a time, in the backward pass too.
+            rows = max(1, logits_per_chunk(hidden.device) // self.backbone.config.vocab_size)
             chunks = [
-                checkpoint(self._logprobs, *chunk, temperature, entropy_gradient, use_reentrant=False)
+                self._score_chunk(*chunk, temperature, entropy_gradient)
                 for chunk in zip(hidden.split(rows), targets.split(rows), strict=True)
             ]
             logprobs, entropies = (torch.cat(parts) for parts in zip(*chunks, strict=True))
@@ -87,23 +103,66 @@ class Scorer:
         return [values[member] for member in range(len(contexts))]
 
     def _states(self, adapter: str, spans: Sequence[Span]) -> Iterator[tuple[list[int], Tensor]]:
-        backbone, device = self.backbone, self.backbone.device
-        rows_run_plain = not backbone.serves_trees or has_flash_kernel(device, backbone.dtype)
-        for pack in pack_spans(spans, self.micro_batch_tokens, backbone.serves_trees):
-            self._running = pack
-            plain = rows_run_plain and len(pack.branches) == 1
-            layout = {} if plain else layout_inputs(Runs(pack.branches, backbone.config, device))
-            token_ids, reads = (
-                torch.tensor(ids, device=device) for ids in (pack.token_ids, pack.read_indices)
+        backbone = self.backbone
+        self._depth = backbone.critic_layers if adapter == CRITIC else backbone.config.num_hidden_layers
+        packs = pack_spans(spans, self.micro_batch_tokens, backbone.serves_trees)
+        for skipped, stretch in by_trunk(packs) if backbone.serves_trees else [(0, packs)]:
+            trunk = None
+            for pack in stretch:
+                self._running, self._recomputed = pack, backbone.checkpointed_blocks
+                if self.room:
+                    self._recomputed = self.room.blocks_to_recompute(pack, self._depth)
+                if skipped and not trunk:
+                    trunk = Trunk(backbone, adapter, pack.token_ids[:skipped], self._recomputed)
+                yield pack.members, self._run(adapter, pack, trunk, skipped)
+            if trunk:
+                trunk.finish()
+
+    def _run(self, adapter: str, pack: Pack, trunk: Trunk | None, skipped: int) -> Tensor:
+        backbone, device, inputs = self.backbone, self.backbone.device, {}
+        if backbone.path != "plain":
+            inputs = layout_inputs(
+                trunk.layout(pack) if trunk else Runs(pack.branches, backbone.config, device)
             )
-            yield pack.members, backbone.hidden_states(adapter, token_ids, **layout).index_select(0, reads)
+        distinct, repeated = np.unique(pack.read_indices, return_inverse=True)
+        token_ids, reads, places = (
+            torch.as_tensor(ids, device=device)
+            for ids in (pack.token_ids[skipped:], distinct - skipped, repeated)
+        )
+        return backbone.hidden_states(adapter, token_ids, reads, self._recomputed, **inputs).index_select(
+            0, places
+        )
+
+    def _score_chunk(
+        self, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Only one chunk's logits exist at a time, in the backward pass too."""
+        head = self.backbone.causal_lm.get_output_embeddings()
+        if not torch.is_grad_enabled():
+            return self._logprobs(hidden, targets, temperature, False)
+        if entropy_gradient or any(weight.requires_grad for weight in head.parameters()):
+            return checkpoint(
+                self._logprobs, hidden, targets, temperature, entropy_gradient, use_reentrant=False
+            )
+        # A log-prob depends on its own state alone, so its slope can be taken now, and no logits made again.
+        state = hidden.detach().requires_grad_()
+        logprobs, entropies = self._logprobs(state, targets, temperature, False)
+        [slopes] = torch.autograd.grad(logprobs.sum(), state)
+        return logprobs.detach() + ((hidden - hidden.detach()).float() * slopes).sum(-1), entropies
 
     def _logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
     ) -> tuple[Tensor, Tensor]:
-        logprobs = (self.backbone.logits(hidden) / temperature).log_softmax(-1)
+        logits = self.backbone.logits(hidden)
+        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        del logits
         measured = logprobs if entropy_gradient else logprobs.detach()
-        return logprobs.gather(-1, targets[:, None])[:, 0], -(measured.exp() * measured).sum(-1)
+        terms = measured.exp() * measured if entropy_gradient else measured.exp().mul_(measured)
+        return logprobs.gather(-1, targets[:, None])[:, 0], -terms.sum(-1)
+
+
+def logits_per_chunk(device: torch.device) -> int:
+    return min(LOGITS_PER_CHUNK, LOGITS_PER_CHUNK_ON_A_CPU) if device.type == "cpu" else LOGITS_PER_CHUNK
 
 
 def _reply_span(turn: Turn) -> Span:

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from datamodules.episode import Rollout
 from datamodules.episode_file import episode_line
 from datamodules.hooks import RolloutCallback
-from envs.errors import Diverged, UserError
+from envs.errors import Diverged, UserError, printable
 from recipe.arguments import flatten, read_config
 from recipe.callbacks.access import agent_of, data_of
 from recipe.checkpoint_io import WholeCheckpointIO
@@ -97,6 +97,8 @@ class RunFolder(RolloutCallback, Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._create(trainer, "")
+        if trainer.is_global_zero:
+            print(printable(agent_of(trainer).describe()), flush=True)
         for logger in trainer.loggers if self.config else ():
             logger.log_hyperparams(flatten(yaml.safe_load(self.config or "")))
 

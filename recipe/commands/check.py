@@ -15,6 +15,7 @@ from datamodules.game import Rules
 from envs.errors import UserError, printable
 from modules import VLLMSampler, VLLMServerSampler
 from modules.memory import CUDA_CONTEXT_GIB, GIB, estimate_memory
+from modules.model.architecture import path_of
 from recipe.commands.probe import IDLE_ACTION, Findings, Probe, compare_splits
 from recipe.commands.setup import Setup
 
@@ -45,8 +46,10 @@ def check(setup: Setup) -> None:
     if episodes:
         _say("\nLengths")
         _lengths(episodes, rules, config, findings)
+    _say("\nModel")
+    (findings.warn if path_of(config)[0] == "plain" else findings.ok)(setup.agent.describe())
     _say("\nGPU memory, estimated")
-    _memory(setup, config, findings)
+    _memory(setup, findings)
     if findings.faults:
         raise UserError("\n".join(["`check` found faults:", *(f"- {fault}" for fault in findings.faults)]))
     _say("\nNo faults found.")
@@ -103,13 +106,13 @@ def _lengths(episodes: list[Episode], rules: Rules, config: PreTrainedConfig, fi
         )
 
 
-def _memory(setup: Setup, config: PreTrainedConfig, findings: Findings) -> None:
+def _memory(setup: Setup, findings: Findings) -> None:
     agent, data, on_gpu = copy.copy(setup.agent), setup.data, setup.device.type == "cuda"
     if agent.dtype_name == "auto":
         agent.dtype_name = "bfloat16"  # as large as float16, and known without a card
-    in_play = min(data.pacing.parallel_episodes, max(data.episodes_per_epoch, data.val_episodes))
-    parts = estimate_memory(config, agent, data.max_context_tokens, in_play, torch.device("cuda"))
     card = torch.cuda.get_device_properties(setup.device).total_memory / GIB if on_gpu else None
+    sizes = data.max_context_tokens, data.episodes_in_play
+    parts = estimate_memory(agent.base_config, agent, *sizes, torch.device("cuda"), card)
     resident, rollout, update = (parts.base + parts.adapters) / GIB, parts.rollout / GIB, parts.update / GIB
     if isinstance(agent.sampler, VLLMSampler | VLLMServerSampler):
         rollout = getattr(agent.sampler, "gpu_memory_utilization", 0) * (card or 0)
@@ -119,6 +122,8 @@ def _memory(setup: Setup, config: PreTrainedConfig, findings: Findings) -> None:
         f"{parts.adapters / GIB:.1f}, the larger of rollout {rollout:.1f} and update {update:.1f}, and "
         f"{CUDA_CONTEXT_GIB} for CUDA."
     )
+    if "auto" in (agent.activation_checkpointing, agent.micro_batch_tokens):
+        text += " The update takes more where more is free."
     if card is None:
         findings.ok(text + " vLLM's share of the card comes on top." * isinstance(agent.sampler, VLLMSampler))
     elif peak <= card:

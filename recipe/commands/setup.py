@@ -25,6 +25,7 @@ class Setup:
 
     def load_weights(self) -> None:
         self.agent.context_tokens = self.data.max_context_tokens
+        self.agent.parallel_episodes = self.data.episodes_in_play
         self.agent.load_weights(self.device)
         if self.checkpoint:
             saved = torch.load(self.checkpoint, map_location="cpu", weights_only=True)

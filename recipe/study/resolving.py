@@ -9,6 +9,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from envs.errors import UserError
 from recipe.arguments import flatten
+from recipe.card import refuse_unusable_card
 from recipe.cli import RecipeCLI, quieten_libraries
 from recipe.cpu_overlay import with_cpu_overlays
 from recipe.study.spec import Budget, Study, flags
@@ -27,6 +28,7 @@ class _Resolver(RecipeCLI):
 
 
 def has_gpu() -> bool:
+    refuse_unusable_card()
     return torch.cuda.is_available()
 
 

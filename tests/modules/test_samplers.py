@@ -16,12 +16,10 @@ from datamodules.game import Task
 from datamodules.pool import EnvPool
 from datamodules.sampling import Prompt, SamplingSettings
 from modules import LocalSampler
-from modules.model.architecture import TREE_MODEL_TYPES
 from modules.model.backbone import POLICY
-from tests.modules.test_scoring import PLAIN_ROW_MODELS, TREE_SHAPES
 from tests.support import plain
 from tests.support.envs import Doors
-from tests.support.models import make_agent, save_tiny_model
+from tests.support.models import make_agent, save_tiny_model, tokens_run
 from tests.support.play import make_rules
 
 STOPS = frozenset(range(40))  # so that replies end at different times
@@ -41,6 +39,11 @@ def converse(agent, settings, turns=3, rows=5):
                 kept = contexts[row][:22] if row == 3 else contexts[row] + sample.token_ids
                 contexts[row] = kept + [rng.randrange(40, 256) for _ in range(rng.randint(1, 9))]
     return played
+
+
+def distinct_tokens(turns):
+    rows = [turn.context_ids + turn.reply_ids[:-1] for turn in turns]
+    return len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
 
 
 def assert_logprobs_match(agent, tolerance=2e-5):
@@ -65,21 +68,11 @@ def test_greedy_replies_equal_uncached_generate(tiny_model, quantization):
         assert turn.reply_ids == output[0, row.shape[1] :].tolist()
 
 
-@pytest.mark.parametrize("model_type", TREE_MODEL_TYPES)
-def test_p7_logprobs_are_the_trainers_at_the_sampling_temperature(tmp_path, model_type):
-    assert_logprobs_match(
-        make_agent(save_tiny_model(tmp_path, model_type, **TREE_SHAPES.get(model_type, {})))
-    )
+def test_logprobs_are_the_trainers_at_the_sampling_temperature(tiny_model):
+    assert_logprobs_match(make_agent(tiny_model))
 
 
-@pytest.mark.parametrize("kind", PLAIN_ROW_MODELS)
-def test_architectures_that_get_plain_rows(tmp_path, kind):
-    model_type, shape = PLAIN_ROW_MODELS[kind]
-    assert_logprobs_match(
-        make_agent(save_tiny_model(tmp_path, model_type, **shape), activation_checkpointing=True)
-    )
-
-
+@pytest.mark.filterwarnings("ignore:The sampler's cache of")
 @pytest.mark.parametrize(("cache_tokens", "prefill_tokens"), [(20, 2048), (60, 2048), (90, 7), (65536, 1)])
 def test_budgets_change_no_reply(tiny_model, cache_tokens, prefill_tokens):
     settings = SamplingSettings(1.0, 6, STOPS)
@@ -94,7 +87,7 @@ def test_budgets_change_no_reply(tiny_model, cache_tokens, prefill_tokens):
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
 def test_the_default_cache_is_a_budget_in_bytes(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr("modules.samplers.local.DEFAULT_CACHE_BYTES", 2**20)
-    agent = make_agent(save_tiny_model(tmp_path, model_type, **TREE_SHAPES.get(model_type, {})))
+    agent = make_agent(save_tiny_model(tmp_path, model_type))
     with agent.sampler.session():
         agent.sampler.sample([Prompt([50, 51], 0)], SamplingSettings(1.0, 2, STOPS))
         held = sum(tensor.nbytes for layer in agent.sampler._pool._layers.values() for tensor in layer)
@@ -102,19 +95,16 @@ def test_the_default_cache_is_a_budget_in_bytes(tmp_path, monkeypatch, model_typ
 
 
 def test_history_and_shared_prefixes_run_once(tiny_model):
-    agent, run = make_agent(tiny_model), []
-    embedding = agent.backbone.causal_lm.get_input_embeddings()
-    embedding.register_forward_hook(lambda _, inputs, __: run.append(inputs[0].numel()))
+    agent = make_agent(tiny_model)
+    run = tokens_run(agent)
     turns = converse(agent, SamplingSettings(1.0, 6, STOPS), turns=6)
-    rows = [turn.context_ids + turn.reply_ids[:-1] for turn in turns]
-    distinct = len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+    distinct = distinct_tokens(turns)
     assert distinct <= sum(run) <= 1.05 * distinct
 
 
 def test_episodes_that_sit_out_a_turn_keep_their_history_cached(tiny_model):
-    agent, run = make_agent(tiny_model), []
-    embedding = agent.backbone.causal_lm.get_input_embeddings()
-    embedding.register_forward_hook(lambda _, inputs, __: run.append(inputs[0].numel()))
+    agent = make_agent(tiny_model)
+    run = tokens_run(agent)
     rules, tasks = make_rules(Chat(agent.tokenizer)), [Task("train", seed, seed, seed) for seed in range(4)]
     settings = SamplingSettings(1.0, 6, rules.chat.stop_token_ids)
     played = []

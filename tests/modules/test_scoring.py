@@ -7,10 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from datamodules.episode import turns_of
-from modules.model import attention
-from modules.model.architecture import TREE_MODEL_TYPES
+from modules.model import attention, rectangles
 from modules.model.backbone import CRITIC, POLICY, REFERENCE
-from modules.training import scoring
+from modules.training import scoring, trunks
 from tests.support import plain
 from tests.support.models import (
     assert_same_gradient,
@@ -18,14 +17,8 @@ from tests.support.models import (
     random_episodes,
     save_tiny_model,
     take_gradients,
+    tokens_run,
 )
-
-PLAIN_ROW_MODELS = {
-    "sliding window": ("mistral", {"sliding_window": 4}),
-    "some sliding layers, capped logits": ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 2.0}),
-    "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-}
-TREE_SHAPES = {"mistral": {"sliding_window": None}, "granite": {"logits_scaling": 4.0}}
 
 
 def split_attention(monkeypatch):
@@ -49,6 +42,15 @@ def assert_scores_match(agent, adapter=POLICY, temperature=0.6):
             assert_close(values, torch.cat(expected), atol=2e-5, rtol=0)
 
 
+def assert_gradient_matches(agent):
+    turns = turns_of(random_episodes())
+    for scored in agent.learner.scorer.replies(POLICY, turns, 0.6):
+        scored.logprobs.sum().backward()
+    packed = take_gradients(agent, POLICY)
+    sum(plain.logprobs(agent, POLICY, turn, 0.6).sum() for turn in turns).backward()
+    assert_same_gradient(packed, take_gradients(agent, POLICY))
+
+
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 @pytest.mark.parametrize("budget", [1, 40, 1000])
 @pytest.mark.parametrize("adapter", [POLICY, REFERENCE])
@@ -56,40 +58,57 @@ def test_packed_scores_equal_plain_rows(tiny_model, quantization, budget, adapte
     assert_scores_match(make_agent(tiny_model, quantization=quantization, micro_batch_tokens=budget), adapter)
 
 
-def test_single_rows_on_a_card_without_a_flash_kernel(tiny_model, monkeypatch):
-    monkeypatch.setattr(scoring, "has_flash_kernel", lambda *_: False)
-    split_attention(monkeypatch)
-    assert_scores_match(make_agent(tiny_model, micro_batch_tokens=1))
+@pytest.mark.parametrize("budget", [1, 40, 1000])
+def test_the_cards_form_of_attention_has_every_head_and_no_mask(tiny_model, monkeypatch, budget):
+    monkeypatch.setattr(attention, "needs_no_mask", lambda device: True)
+    agent, calls = make_agent(tiny_model, micro_batch_tokens=budget), []
+    monkeypatch.delattr(rectangles, "masked")
+    causal = rectangles.causal
+    monkeypatch.setattr(rectangles, "causal", lambda *args: calls.append(args[0].shape[1]) or causal(*args))
+    assert_scores_match(agent)
+    assert_gradient_matches(agent)
+    assert set(calls) == {agent.backbone.config.num_attention_heads}
 
 
-@pytest.mark.parametrize("model_type", TREE_MODEL_TYPES)
-def test_every_architecture_that_gets_trees(tmp_path, monkeypatch, model_type):
-    agent = make_agent(save_tiny_model(tmp_path, model_type, **TREE_SHAPES.get(model_type, {})))
-    assert agent.backbone.serves_trees
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_an_opening_that_packs_share_runs_once(tiny_model, monkeypatch, checkpointing):
+    agent = make_agent(tiny_model, micro_batch_tokens=30, activation_checkpointing=checkpointing)
+    run = tokens_run(agent)
+    assert_gradient_matches(agent)
+    monkeypatch.setattr(trunks, "MIN_SAVED_TOKENS", 1)
+    assert_gradient_matches(agent)
     assert_scores_match(agent)
-    split_attention(monkeypatch)
-    assert_scores_match(agent)
+    episodes = random_episodes(6)
+    turns, counts = [episode.turns[0] for episode in episodes[::2]], []
+    agent.learner.scorer.micro_batch_tokens = 1
+    for limit in (10**9, 1):
+        monkeypatch.setattr(trunks, "MIN_SAVED_TOKENS", limit)
+        run.clear()
+        list(agent.learner.scorer.replies(POLICY, turns, 1.0))
+        counts.append(sum(run))
+    assert counts[0] - counts[1] == 2 * 6  # three packs, with an opening of six tokens
+
+
+def test_a_backward_pass_that_comes_too_late_for_the_opening_is_an_error(tiny_model, monkeypatch):
+    monkeypatch.setattr(trunks, "MIN_SAVED_TOKENS", 1)
+    scorer = make_agent(tiny_model, micro_batch_tokens=1).learner.scorer
+    late = sum(
+        scored.logprobs.sum() for scored in list(scorer.replies(POLICY, turns_of(random_episodes()), 1.0))
+    )
+    with pytest.raises(RuntimeError, match="before asking the scorer for the next"):
+        late.backward()
+
+
+def test_an_adapter_on_the_head_gets_its_gradient(tiny_model):
+    assert_gradient_matches(make_agent(tiny_model, lora_targets=["lm_head", "up_proj"]))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "gpt2"])
 def test_a_pack_gives_the_plain_gradient(tmp_path, monkeypatch, model_type, checkpointing):
     agent = make_agent(save_tiny_model(tmp_path, model_type), activation_checkpointing=checkpointing)
-    turns = turns_of(random_episodes())
     split_attention(monkeypatch)
-    (scored,) = agent.learner.scorer.replies(POLICY, turns, 0.6)
-    scored.logprobs.sum().backward()
-    packed = take_gradients(agent, POLICY)
-    sum(plain.logprobs(agent, POLICY, turn, 0.6).sum() for turn in turns).backward()
-    assert_same_gradient(packed, take_gradients(agent, POLICY))
-
-
-@pytest.mark.parametrize("kind", PLAIN_ROW_MODELS)
-def test_other_architectures_get_plain_rows(tmp_path, kind):
-    model_type, shape = PLAIN_ROW_MODELS[kind]
-    agent = make_agent(save_tiny_model(tmp_path, model_type, **shape))
-    assert not agent.backbone.serves_trees
-    assert_scores_match(agent)
+    assert_gradient_matches(agent)
 
 
 @pytest.mark.parametrize("critic_layers", [None, 1])

@@ -21,7 +21,7 @@ def test_it_fits(card, task, monkeypatch):
     agent, data = cli.model, cli.datamodule
     config = config_of(agent.base_model.removeprefix("Qwen/").lower().replace("instruct", "shape"))
     in_play = data.pacing.parallel_episodes
-    parts = estimate_memory(config, agent, data.max_context_tokens, in_play, torch.device("cuda"))
+    parts = estimate_memory(config, agent, data.max_context_tokens, in_play, torch.device("cuda"), card - 1)
     resident = (parts.base + parts.adapters) / GIB + CUDA_CONTEXT_GIB
     if isinstance(agent.sampler, VLLMSampler):
         share = agent.sampler.gpu_memory_utilization * card

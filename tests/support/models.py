@@ -83,3 +83,11 @@ def take_gradients(agent, adapter):
 def assert_same_gradient(actual, expected, tolerance=1e-4):
     assert expected.norm() > 1e-6
     assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+def tokens_run(agent):
+    """A list that gains the number of tokens in each pass."""
+    run = []
+    embedding = agent.backbone.causal_lm.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, __: run.append(inputs[0].numel()))
+    return run

@@ -12,7 +12,7 @@ def unpatched(agent):
     """The model with peft's own layers and transformers' own attention, and without checkpointing."""
     backbone, attention = agent.backbone, agent.backbone.config._attn_implementation
     patches = {layer: vars(layer).pop("forward") for layer in backbone.modules() if "forward" in vars(layer)}
-    backbone.config._attn_implementation = "sdpa" if backbone.serves_trees else attention
+    backbone.config._attn_implementation = backbone.usual_attention
     try:
         yield backbone.eval().model
     finally:

@@ -1,0 +1,124 @@
+"""Counts the work that `configs/webshop.yaml` does for each token, in forward passes of the model's blocks.
+
+The model is Qwen2.5-3B's 36 blocks at a small fraction of their width, and its memory is scaled to match, so
+that the run makes the choices that it would make on a card. Nothing is timed.
+"""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import auto_cli
+from lightning.pytorch import Trainer
+
+from benchmarks.shapes import config_of, tokenizer_for_workloads
+from benchmarks.speed.limits import distinct_tokens
+from benchmarks.workloads import FixedLengthSampler
+from datamodules.episode import Rollout
+from datamodules.hooks import RolloutCallback
+from modules.model.backbone import POLICY
+from modules.model.free_memory import GIB
+from modules.model.projections import Projection
+from modules.model.random_model import save_random_model
+from modules.training.activations import LOGITS_BYTES
+from recipe.cli import RecipeCLI, quieten_libraries
+
+RECIPE = Path(__file__).parents[1] / "configs" / "webshop.yaml"
+NARROWING = 64
+
+
+class Count(RolloutCallback):
+    """Every product with a frozen weight. A backward pass makes one too, where its input needs a gradient."""
+
+    def on_train_start(self, trainer: Trainer, agent: Any) -> None:
+        self.work: Counter[str] = Counter()
+        self.stage, self.pass_work, self._agent = "", 0, agent
+        for layer in agent.backbone.decoder.modules():
+            if isinstance(getattr(layer, "forward", None), Projection):
+                self.pass_work += layer.base_layer.weight.numel()
+                layer.base_layer.register_forward_hook(self._count)
+        for weight in agent.backbone.adapter_parameters(POLICY).values():
+            weight.data += 1e-3 * torch.randn_like(weight)  # as after RL's first epoch
+
+    def on_train_epoch_start(self, trainer: Trainer, agent: Any) -> None:
+        self.stage = "rollout"
+
+    def on_progress(self, trainer: Trainer, activity: str, done: float, total: int) -> None:
+        if activity == "scoring":
+            self.stage = "score"
+
+    def on_rollout_ready(self, trainer: Trainer, rollout: Rollout) -> None:
+        self.stage, self.episodes = "update", rollout.episodes
+
+    def _count(self, layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        recomputing = torch._C._current_graph_task_id() != -1
+        passes = 1 + (output.requires_grad and not recomputing)
+        role = self._agent.backbone.model.active_adapter.replace(POLICY, "policy")
+        if self.stage:
+            self.work[f"{self.stage}, {role}"] += passes * len(inputs[0]) * layer.weight.numel()
+
+
+def count(options: list[str], free_gib: float = 7.25) -> Count:
+    """One RL epoch. `free_gib` is what a card would have beside the weights; 7.25 is a 12 GB one's."""
+    quieten_libraries()
+    full = config_of("qwen2.5-3b-shape")
+    widths = {name: getattr(full, name) // NARROWING for name in ("hidden_size", "intermediate_size")}
+    config = config_of(
+        "qwen2.5-3b-shape", **widths, num_attention_heads=8, num_key_value_heads=1, vocab_size=4096
+    )
+    # In float32 a token takes twice the bytes that it does in a card's 16 bits.
+    scaled = (LOGITS_BYTES + (free_gib * GIB - LOGITS_BYTES) * 2 / NARROWING) / GIB
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_model(Path(folder) / "model", config, tokenizer_for_workloads())
+        own = {
+            "model.base_model": f"{folder}/model",
+            "model.quantization": "none",
+            "model.lora_rank": 1,
+            "model.free_gib": scaled,
+            "model.check_gradient": "false",
+            "model.sampler": "benchmarks.passes.CardLikeSampler",
+            "model.sampler.cache_tokens": 32 * 4096,
+            "data.env": "benchmarks.workloads.GuidedShop",
+            "data.env.layout": "official",
+            "data.max_reply_tokens": 16,
+            "data.val_episodes": 0,
+            "phases.sft_epochs": 0,
+            "phases.critic_warmup_epochs": 0,
+            "trainer.max_epochs": 1,
+            "trainer.accelerator": "cpu",
+            "trainer.default_root_dir": folder,
+            "trainer.enable_progress_bar": "false",
+            "trainer.callbacks+": "benchmarks.passes.Count",
+        }
+        args = ["fit", f"--config={RECIPE}", *(f"--{name}={value}" for name, value in own.items()), *options]
+        callbacks = RecipeCLI(args).trainer.callbacks
+    return next(callback for callback in callbacks if type(callback).__name__ == "Count")
+
+
+class CardLikeSampler(FixedLengthSampler):
+    @property
+    def matches_trainer(self) -> bool:
+        return False  # as in 16 bits, where the trainer takes the old log-probs itself
+
+
+def main(catalogue: str = "small", free_gib: float = 7.25, options: tuple[str, ...] = ()) -> None:
+    """Print the passes for each token of an episode, and for each distinct token of the epoch.
+
+    Args:
+        catalogue: WebShop's catalogue.
+        free_gib: The card's memory beside the weights.
+        options: More options of `fit`.
+    """
+    counted = count([f"--data.env.catalogue={catalogue}", *options], free_gib)
+    tokens = sum(distinct_tokens([episode], POLICY) for episode in counted.episodes)
+    passes = {name: work / counted.pass_work / tokens for name, work in counted.work.items()}
+    print(f"{len(counted.episodes)} episodes of {tokens / len(counted.episodes):.0f} tokens on average")
+    print("\n".join(f"{name:<20}{share:.2f}" for name, share in passes.items()))
+    total, distinct = sum(passes.values()), distinct_tokens(counted.episodes, POLICY)
+    print(f"{total:.2f} forward passes a token, and {total * tokens / distinct:.2f} a distinct token")
+
+
+if __name__ == "__main__":
+    auto_cli(main, as_positional=False)

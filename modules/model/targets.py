@@ -1,0 +1,52 @@
+"""Which layers of a base get adapters, and which of its weights stay unquantised."""
+
+import copy
+import re
+
+from peft import LoraConfig
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from envs.errors import UserError
+
+# These layers' weights are read directly by their fused kernels, so peft refuses them.
+_MAMBA_TYPES, _MAMBA_LAYERS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"), ("out_proj",)
+
+
+def text_decoder(model: PreTrainedModel) -> tuple[str, nn.Module]:
+    """The name of the part that turns ids into hidden states, and that part. It holds no vision tower."""
+    is_composite = model.config.get_text_config() is not model.config
+    decoder = model.get_decoder() if is_composite else model.base_model
+    decoder = getattr(decoder, "base_model", decoder)
+    return next(name for name, module in model.named_modules() if module is decoder), decoder
+
+
+def for_text_layers(lora: LoraConfig, base: PreTrainedModel) -> LoraConfig:
+    """Left to itself, peft also adapts a vision tower, and fused experts, which take only one adapter."""
+    lora, prefix = copy.deepcopy(lora), text_decoder(base)[0]
+    is_composite = base.config.get_text_config() is not base.config
+    is_mamba = base.config.model_type in _MAMBA_TYPES
+    if not (is_composite or is_mamba or any("experts" in name for name, _ in base.named_modules())):
+        return lora
+    head = base.get_output_embeddings()
+    names = []
+    for name, layer in base.named_modules():
+        if lora.target_modules == "all-linear":
+            wanted = isinstance(layer, nn.Linear | Conv1D) and layer is not head
+            wanted = wanted and not (is_mamba and name.endswith(_MAMBA_LAYERS))
+        else:
+            wanted = any(f".{name}".endswith(f".{target}") for target in lora.target_modules or ())
+        if wanted and (name.startswith(f"{prefix}.") or layer is head):
+            names.append(re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)))
+    if not names:
+        raise UserError("model.lora_targets names no layer of this base's text model.")
+    lora.target_modules = "|".join(sorted(set(names)))
+    return lora
+
+
+def unquantised_share(skeleton: PreTrainedModel) -> float:
+    """Of a base's parameters under NF4, which takes the linear layers but the head, and nothing else."""
+    layers = (layer for layer in skeleton.modules() if layer is not skeleton.get_output_embeddings())
+    quantised = sum(layer.weight.numel() for layer in layers if type(layer) in (nn.Linear, Conv1D))  # type: ignore[operator]
+    return 1 - quantised / skeleton.num_parameters()

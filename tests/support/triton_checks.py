@@ -1,0 +1,79 @@
+"""Run as a script, because Triton reads TRITON_INTERPRET when a kernel is defined."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+
+# By its file, so that the script need not import transformers.
+sys.modules["modules.model.rectangles"] = SimpleNamespace(Weighing=None)
+spec = importlib.util.spec_from_file_location(
+    "kernel", Path(__file__).parents[2] / "modules/samplers/triton_attention.py"
+)
+kernel = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(kernel)
+
+
+def interpret():
+    torch.manual_seed(0)
+    kernel.PROGRAMS = 24
+    for dtype, heads, key_heads, widths, window, cap, sinks in [
+        (torch.float32, 4, 2, (16, 16), None, None, None),
+        (torch.float32, 3, 1, (24, 40), 70, 1.5, torch.randn(3)),
+        (torch.float16, 2, 2, (128, 128), 1, None, None),
+        (torch.float16, 8, 1, (128, 128), None, None, None),
+    ]:
+        lengths, table = [1, 64, 333], torch.randperm(1200).view(3, 400)
+        keys, values = (torch.randn(key_heads, 1201, width).to(dtype).transpose(0, 1) for width in widths)
+        for row, length in enumerate(lengths):
+            keys[table[row, length:]] = values[table[row, length:]] = torch.nan
+        query, how = (
+            torch.randn(3, heads, widths[0]).to(dtype),
+            SimpleNamespace(window=window, cap=cap, sinks=sinks),
+        )
+        output = kernel.attend_in_pool(
+            query, keys, values, table[:, :350], torch.tensor(lengths) - 1, 0.3, how
+        )
+        for row, length in enumerate(lengths):
+            slots = table[row, max(0, length - (window or length)) : length]
+            for head in range(heads):
+                own = head * key_heads // heads
+                scores = 0.3 * keys[slots, own].double() @ query[row, head].double()
+                weights = (cap * (scores / cap).tanh() if cap else scores).exp()
+                expected = weights @ values[slots, own].double()
+                expected /= weights.sum() + (0 if sinks is None else sinks[head].exp())
+                tolerance = 1e-5 if dtype == torch.float32 else 4e-3
+                torch.testing.assert_close(output[row, head].double(), expected, atol=tolerance, rtol=0)
+
+
+def compile_for(capability, dtype, width):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    blocks = kernel.block_sizes(8, width, width)
+    constants = {"SHARING": 8, "KEY_WIDTH": width, "VALUE_WIDTH": width, "CAPPED": True, **blocks}
+    constants |= {"SPLITS": 4, "HAS_SINKS": True}
+    types = {
+        **dict.fromkeys(("queries", "keys", "values", "sinks", "outputs"), f"*{dtype}"),
+        **dict.fromkeys(("parts", "tops", "totals"), "*fp32"),
+        **dict.fromkeys(("table", "positions"), "*i64"),
+        **dict.fromkeys(("slots_per_head", "table_stride", "window"), "i32"),
+        **dict.fromkeys(("scale", "cap"), "fp32"),
+    }
+    for function in (kernel._attend_to_split, kernel._join_splits):
+        signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+        own = {name: constants[name] for name in signature if name in constants}
+        compiled = triton.compile(
+            ASTSource(function, signature, own), target=GPUTarget("cuda", capability, 32)
+        )
+        assert compiled.asm["cubin"] and compiled.metadata.shared <= 64 * 1024  # a T4's shared memory
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "interpret":
+        interpret()
+    else:
+        compile_for(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
