@@ -9,7 +9,7 @@ BIN := .venv/bin
 INSTALL = $(BIN)/pip install
 comma := ,
 
-.PHONY: run install test pytest test-slow gpu-test gpu-fit gpu-memory gpu-speed bench bench-decoding bench-passes lint dev
+.PHONY: run install test pytest test-guards test-slow gpu-test gpu-fit gpu-memory gpu-speed bench bench-decoding bench-passes lint dev
 
 run: install
 	$(BIN)/python -m recipe fit --config $(CONFIG) $(ARGS)
@@ -31,6 +31,9 @@ test: lint pytest
 
 pytest: dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+
+test-guards: dev
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m guard $(ARGS)
 
 # ALFWorld's tests skip under `make test`, because its planner takes minutes to compile.
 test-slow: dev .venv/extra-alfworld

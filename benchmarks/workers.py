@@ -8,9 +8,9 @@ from typing import Any
 from jsonargparse import auto_cli
 
 from datamodules.chat import Chat
-from datamodules.collector import Pacing, collect
-from datamodules.game import Rules, Task
-from datamodules.pool import EnvPool
+from datamodules.playing.collector import Pacing, collect
+from datamodules.playing.game import Rules, Task
+from datamodules.playing.pool import EnvPool
 from datamodules.replies import ReplyFormat
 from datamodules.sampling import Prompt, Sample, SamplingSettings
 from modules.model.loading import load_tokenizer

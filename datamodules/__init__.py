@@ -1,6 +1,20 @@
 """From environments to minibatches of episodes."""
 
 from datamodules.episode import Episode, Minibatch, Rollout, Turn
+from datamodules.hooks import RolloutCallback
+from datamodules.playing.strategy import Epoch, Strategy
+from datamodules.released import keep_old_paths
 from datamodules.rollout import RolloutDataModule
 
-__all__ = ["Episode", "Minibatch", "Rollout", "RolloutDataModule", "Turn"]
+keep_old_paths(__name__, playing="collector game held_out pool workers")
+
+__all__ = [
+    "Episode",
+    "Epoch",
+    "Minibatch",
+    "Rollout",
+    "RolloutCallback",
+    "RolloutDataModule",
+    "Strategy",
+    "Turn",
+]

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from datamodules.collector import Pacing, Progress, play_tasks, require_some_play
 from datamodules.demo_file import read_conversations
 from datamodules.episode import Episode, Turn
-from datamodules.game import Game, Rules, Task
-from datamodules.pool import EnvPool
+from datamodules.playing.collector import Pacing, Progress, play_tasks, require_some_play
+from datamodules.playing.game import Game, Rules, Task
+from datamodules.playing.pool import EnvPool
 from datamodules.ranks import ALONE, Ranks
 from envs.errors import UserError
 

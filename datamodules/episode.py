@@ -1,10 +1,13 @@
 """The data model that every layer speaks: turns, episodes and an epoch's rollout."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from envs.base import Split
 
 Phase = Literal["sft", "critic_warmup", "rl"]
 End = Literal["terminated", "truncated", "error"]
@@ -88,10 +91,27 @@ class Rollout:
     # Fixed before scoring, so that scoring and updates run on the same packs.
     minibatches: list[list[Episode]] = field(default_factory=list)
     kl_loss_coef: float = 0.0
+    split: Split = "train"
+    played_by_reference: bool = False  # the policy had not moved from it; known once the rollout is scored
 
     @property
     def trainable(self) -> list[Episode]:
         return [episode for episode in self.episodes if episode.trainable]
+
+    def fail_unpaid_episodes(self) -> bool:
+        """A callback's reward is held to the same rule as an environment's. Returns whether any broke it."""
+        found = False
+        for episode in self.episodes:
+            for turn in episode.turns:
+                try:
+                    reward = float(turn.reward)
+                except (TypeError, ValueError):
+                    reward = math.nan
+                if not math.isfinite(reward):
+                    episode.end, episode.success, found = "error", False, True
+                    episode.error, reward = f"A callback made a reward {turn.reward!r}", 0.0
+                turn.reward = reward
+        return found
 
 
 @dataclass(eq=False)

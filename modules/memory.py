@@ -12,6 +12,7 @@ from modules.model import loading
 from modules.model.architecture import attention_widths, cache_bytes_per_token, mlp_width
 from modules.model.attention import piece_tokens
 from modules.model.free_memory import GIB, USABLE_SHARE
+from modules.model.targets import adapter_size
 from modules.samplers.local import LocalSampler, default_cache_tokens, rollout_workspace
 from modules.training import scoring
 from modules.training.packing import KEYS_PER_TOKEN
@@ -44,27 +45,27 @@ def estimate_memory(
     device: torch.device,
     card_gib: float | None = None,
 ) -> MemoryEstimate:
-    """For full packs and episodes that fill the context, in a Llama-like block with LoRA on every layer.
+    """For full packs and episodes that fill the context, in a Llama-like block.
 
     Options that are `auto` count at their least. The default cache holds every episode in play, as far as
     `card_gib` allows.
     """
-    model = loading.skeleton(config, agent.trust_remote_code)
+    model = loading.skeleton(config, agent.options.trust_remote_code)
     config = config.get_text_config()
     dtype = loading.compute_dtype(agent.dtype_name, device)
     size, blocks = dtype.itemsize, config.num_hidden_layers
     layers = _linear_layers(model)
     linear = sum(rows * columns for rows, columns in layers)
     base = (model.num_parameters() - linear) * size
-    if agent.quantization == "nf4":
+    if agent.options.quantization == "nf4":
         copies = min(agent.dequantized_bytes(device), linear * size)
         in_use = max(rows * columns for rows, columns in layers) * size if copies < linear * size else 0
         base += int(linear * NF4_BYTES) + copies + in_use
     else:
         base += linear * size
 
-    policy = agent.lora.r * sum(map(sum, layers))
-    critic = policy * (agent.critic_layers or blocks) // blocks if agent.has_critic else 0
+    policy = adapter_size(model, agent.blueprint.start[1], resolve_targets=not agent.blueprint.start[0])
+    critic = policy * (agent.options.critic_layers or blocks) // blocks if agent.has_critic else 0
     moments = 2 if agent.optimizer_name == "adamw_8bit" else 2 * FLOAT
     adapters = FLOAT * (2 * policy + critic) + moments * (policy + critic)
 
@@ -75,20 +76,22 @@ def estimate_memory(
     in_play = parallel_episodes * context_tokens
     workspace = rollout_workspace(config, dtype, sampler.prefill_tokens, parallel_episodes, context_tokens)
     room = None
-    if agent.free_gib:
-        room = int(agent.free_gib * GIB) - workspace
+    if agent.options.free_gib:
+        room = int(agent.options.free_gib * GIB) - workspace
     elif on_card:
         free = ((card_gib or 2**20) - CUDA_CONTEXT_GIB) * GIB - base - adapters
         room = int(USABLE_SHARE * free) - workspace
     cache = max(context_tokens, sampler.cache_tokens or default_cache_tokens(config, dtype, room, in_play))
     rollout = cache * cache_bytes_per_token(config, size) + policy * size + workspace
 
-    tokens = max(context_tokens, 0 if agent.micro_batch_tokens == "auto" else agent.micro_batch_tokens)
+    tokens = max(
+        context_tokens, 0 if agent.options.micro_batch_tokens == "auto" else agent.options.micro_batch_tokens
+    )
     key_copies = KEYS_PER_TOKEN + (0 if on_card else context_tokens / (2 * piece_tokens(config)))
     # What a block saves: each norm's input and output, attention's inputs and output, and the MLP's halves.
     norms = 2 * hidden * ((size if on_card else FLOAT) + size)
     saved = norms + (3 * queries + 2 * keys * key_copies + 2 * inner) * size
-    if agent.activation_checkpointing:
+    if agent.options.activation_checkpointing:
         kept = tokens * (blocks * hidden * size + saved)
     else:
         kept = tokens * (blocks * saved - 2 * inner * size) + policy * size  # the last MLP runs on few tokens

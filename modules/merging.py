@@ -21,7 +21,7 @@ def merged_policy(agent: Agent, adapter: Path) -> PreTrainedModel:
     rounded into 4 bits it would be lost. So it goes into the dequantised ones.
     """
     model = loading.load_base(
-        agent.base_model, "none", torch.float32, torch.device("cpu"), agent.trust_remote_code
+        agent.options.base_model, "none", torch.float32, torch.device("cpu"), agent.options.trust_remote_code
     )
     for name, layer in agent.backbone.causal_lm.named_modules():
         if isinstance(layer, bnb.nn.Linear4bit):

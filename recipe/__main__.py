@@ -1,4 +1,4 @@
-"""`python -m recipe`."""
+"""`python -m recipe`, and the console script `recipe`."""
 
 import os
 import sys
@@ -17,22 +17,27 @@ def refuse_shadowed_packages() -> None:
         if found.parent != home:
             print(
                 f"error: {found} shadows this project's package {package!r}. Rename it, or run from "
-                "another folder.",
+                "another folder. A folder envs/ may stay, and adds to ours, if it has no __init__.py.",
                 file=sys.stderr,
             )
             sys.exit(2)
 
 
-if __name__ == "__main__":
+def run() -> None:
     refuse_shadowed_packages()
     # OpenMP threads that spin for long make a run over ten times slower when another program is busy.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from recipe.commands import WITHOUT_CONFIG, run_without_config
-    from recipe.exits import as_command
+    from recipe.exits import as_command, without_traceback_switch
 
-    with as_command():  # so that Ctrl-C during the imports is a plain stop too
-        if sys.argv[1:] and sys.argv[1] in WITHOUT_CONFIG:
-            run_without_config(sys.argv[1], sys.argv[2:])
-            sys.exit()
+    args, with_traceback = without_traceback_switch(sys.argv[1:])
+    with as_command(with_traceback):  # so that Ctrl-C during the imports is a plain stop too
+        if args and args[0] in WITHOUT_CONFIG:
+            run_without_config(args[0], args[1:])
+            return
         from recipe.cli import main
     main()
+
+
+if __name__ == "__main__":
+    run()

@@ -4,7 +4,7 @@ import logging
 import sys
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,10 @@ from lightning.pytorch.utilities import rank_zero_only
 from datamodules import RolloutDataModule
 from envs.errors import UserError
 from modules import Agent
-from modules.training.checkpoints import check_file, check_origin
+from modules.training.checkpoints import check_file
 from modules.training.out_of_memory import WHAT_HELPS
-from recipe.arguments import given_options
+from recipe.arguments import flatten, given_options, typed_options
+from recipe.assemble import SECTIONS, Assembly, assemble
 from recipe.callbacks import KL, Advantages, Phases
 from recipe.card import refuse_unusable_card
 from recipe.commands import SUMMARIES, WITHOUT_CONFIG, run_without_config
@@ -30,21 +31,32 @@ from recipe.commands.check import check
 from recipe.commands.play import play
 from recipe.commands.setup import Setup
 from recipe.cpu_overlay import with_cpu_overlays
-from recipe.exits import as_command, leave
-from recipe.parser import RecipeParser, build_datamodule, own_errors
+from recipe.exits import as_command, without_traceback_switch
+from recipe.idle_options import chosen_options, warn_of_idle_options
+from recipe.own_code import folders_in_use, make_importable
+from recipe.parser import RecipeParser, arguments_of, own_errors
 from recipe.resume import is_typed, resolve_checkpoint
 from recipe.trainer import TRAINER_DEFAULTS, build_trainer, settle_hardware
 
 CONFIG_FORMAT = 1
+DESCRIPTION = "SFT, then Turn-PPO, on one GPU. With --traceback, any command shows where an error arose."
 
 WITHOUT_TRAINER: dict[str, Callable[..., None]] = {"check": check, "play": play}
 
 
 class RecipeCLI(LightningCLI):
-    def __init__(self, args: list[str], run: bool = True) -> None:
-        self._runs = run
+    def __init__(self, args: list[str], run: bool = True, objects: Mapping[str, Any] | None = None) -> None:
+        """`objects` take the place of the options that they are named for."""
+        self._runs, self._objects, self._given_args = run, dict(objects or {}), args
         self._resumption = resolve_checkpoint(args, TRAINER_DEFAULTS["default_root_dir"])
         self._args = self._resumption.args
+        configs = [Path(value).expanduser() for name, value in typed_options(self._args) if name == "config"]
+        listed = given_options(self._args).get("code_folders")
+        self._code_folders = [config.parent for config in configs if config.is_file()]
+        self._code_folders += map(
+            Path, listed if isinstance(listed, list) else yaml.safe_load(listed or "[]")
+        )
+        make_importable([*self._code_folders, Path.cwd()])
         super().__init__(
             Agent,
             RolloutDataModule,
@@ -52,7 +64,7 @@ class RecipeCLI(LightningCLI):
             trainer_defaults=TRAINER_DEFAULTS,
             seed_everything_default=0,
             parser_class=RecipeParser,
-            parser_kwargs={"prog": "python -m recipe", "description": "SFT, then Turn-PPO, on one GPU."},
+            parser_kwargs={"prog": "python -m recipe", "description": DESCRIPTION},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
@@ -88,6 +100,18 @@ class RecipeCLI(LightningCLI):
         parser.add_argument(
             "--format", type=int, default=CONFIG_FORMAT, help="Version of the config's format."
         )
+        parser.add_argument(
+            "--code_folders",
+            type=list[str],
+            default=[],
+            help="Where your modules are, besides the working folder and each config's. A run fills it in.",
+        )
+        parser.add_argument(
+            "--python_objects",
+            type=list[str],
+            default=[],
+            help="Options that a Python call gave as objects, which no config can hold. A run fills it in.",
+        )
         parser.add_lightning_class_args(Phases, "phases")
         parser.add_lightning_class_args(KL, "kl")
         parser.add_lightning_class_args(Advantages, "advantages")
@@ -111,47 +135,70 @@ class RecipeCLI(LightningCLI):
             raise UserError(
                 f"The config has format {options.format}; this release reads up to {CONFIG_FORMAT}."
             )
-        saved_config = self._parser(self.subcommand).dump(options, skip_unset=False)  # null is a choice too
+        self._require_objects(options)
+        parser = self._parser(self.subcommand)
+        options.code_folders = folders_in_use(self._code_folders, options.as_dict())
+        saved_config = parser.dump(options, skip_unset=False)  # null is a choice too
         self._resumption.check(yaml.safe_load(saved_config))
+        changed = flatten(yaml.safe_load(parser.dump(options, skip_unset=False, skip_default=True)))
         settle_hardware(options)
         if self.subcommand in ("validate", "test") and not options.data.val_episodes:
             raise UserError(f"data.val_episodes=0 leaves `{self.subcommand}` nothing to play.")
-        self.datamodule = build_datamodule(options.data)
         if self.subcommand in WITHOUT_TRAINER:
             options.trainer.logger = False  # or one would start a run of its own
+        parts, trainer_options = self._assemble()
+        self.model, self.datamodule = parts.model, parts.data
+        max_epochs, folder = trainer_options["max_epochs"], self._resumption.folder
+        if self._checkpoint:
+            parts.go_on_from(self._checkpoint, self.subcommand == "fit", max_epochs, bool(folder))
+            parts.data.seed_overrules_checkpoint = is_typed("seed_everything", self._args)
+        on_gpu = torch.cuda.is_available() and options.trainer.accelerator != "cpu"
+        device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        checking = self.subcommand == "check" and self._runs
+        if self.subcommand == "fit" or checking:
+            warn_of_idle_options(parts, max_epochs, device, chosen_options(self._given_args, changed))
+        if self.subcommand not in WITHOUT_TRAINER or checking:
+            steps = [parts.phases, parts.kl, parts.advantages]
+            self.trainer = build_trainer(trainer_options, steps, saved_config, folder)
+        if checking:
+            parts.phases.check(self.trainer, parts.model.options.anneal_lr)
+        if self.subcommand in WITHOUT_TRAINER:
+            self.setup = Setup(parts.model, parts.data, parts.phases.schedule, options.ckpt_path, device)
+
+    def _assemble(self) -> tuple[Assembly, dict[str, Any]]:
+        """The parts, and the Trainer's arguments."""
         with own_errors():
             self.config_init = self.parser.instantiate(self.config)
         built = self.config_init[self.subcommand]
-        self.model = built.model
-        built.advantages.check(self.model, self.datamodule, built.phases.schedule.critic_warmup_epochs)
-        self.model.has_critic = built.advantages.needs_critic
-        if self._checkpoint:
-            self._check_checkpoint(self._checkpoint, built)
-        if self.subcommand in WITHOUT_TRAINER:
-            on_gpu = torch.cuda.is_available() and options.trainer.accelerator != "cpu"
-            device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-            self.setup = Setup(self.model, self.datamodule, built.phases.schedule, options.ckpt_path, device)
-            return
-        callbacks = [built.phases, built.kl, built.advantages]
-        self.trainer = build_trainer(
-            dict(vars(built.trainer)), callbacks, saved_config, self._resumption.folder
-        )
+        arguments = {name: arguments_of(built[name]) for name in SECTIONS} | {
+            "trainer": dict(vars(built.trainer))
+        }
+        for option, given in self._objects.items():
+            section, _, name = option.partition(".")
+            if name not in arguments[section]:
+                raise UserError(f"There is no option {option}.")
+            named = arguments[section][name] or []
+            if option == "trainer.callbacks":
+                given = [*(named if isinstance(named, list) else [named]), *given]
+            arguments[section][name] = given
+        parts = assemble(arguments)
+        for name in SECTIONS:
+            built[name] = getattr(parts, name)
+        return parts, arguments["trainer"]
 
-    def _check_checkpoint(self, checkpoint: dict[str, Any], built: Any) -> None:
-        fitting, agent = self.subcommand == "fit", built.model
-        check_origin(checkpoint, agent.base_model, agent.shape(training=fitting))
-        self.datamodule.seed_overrules_checkpoint = is_typed("seed_everything", self._args)
-        if fitting and checkpoint["phase"] != "sft":
-            back_in_sft = built.phases.schedule.phase_at(checkpoint["epoch"] + 1) == "sft"
-            if back_in_sft and self._resumption.folder:
-                raise UserError("This run has left SFT, and this phases.sft_epochs would take it back there.")
-            progress = checkpoint.get(RolloutDataModule.__qualname__, {})
-            self.datamodule.needs_demonstrations = back_in_sft or not progress.get("next_task")
-        if fitting and 0 <= (built.trainer.max_epochs or -1) <= checkpoint["epoch"]:
-            raise UserError(
-                f"ckpt_path has finished {checkpoint['epoch'] + 1} epochs, more than trainer.max_epochs="
-                f"{built.trainer.max_epochs}, which counts them too."
-            )
+    def _require_objects(self, options: Any) -> None:
+        """Or a run would go on without its judge, or with another estimator, and say nothing."""
+        needed = ("data.env", "data.val_env", "advantages.estimator")
+        needed += ("trainer.callbacks",) if self.subcommand in ("validate", "test") else ()
+        typed = {name.removesuffix("+") for name, _ in typed_options(self._given_args)}
+        for option in set(options.python_objects) - self._objects.keys() - typed:
+            if self.subcommand == "fit" or option in needed:
+                raise UserError(
+                    f"This run was given {option} as a Python object, which its config cannot hold. Give it "
+                    "again, by its import path or in a call such as recipe.fit() or recipe.export(). Null "
+                    "goes on without it."
+                )
+        options.python_objects = sorted(self._objects)
 
     def _run_subcommand(self, subcommand: str) -> None:
         if self._runs and subcommand in WITHOUT_TRAINER:
@@ -177,24 +224,31 @@ def quieten_libraries() -> None:
     warnings.filterwarnings("ignore", message=".*sync_dist=True")  # the metrics are pooled already
 
 
-def main(args: list[str] | None = None) -> None:
-    args = sys.argv[1:] if args is None else args
+def run_command(args: list[str], objects: Mapping[str, Any] | None = None) -> RecipeCLI:
+    """A command that takes a config, on whichever device there is. A mistake raises `UserError`."""
     quieten_libraries()
-    with as_command():
+    printing_config = any(arg.startswith("--print_config") for arg in args)
+    only_reads_options = printing_config or "--help" in args or "-h" in args
+    if not only_reads_options and given_options(args).get("trainer.accelerator") != "cpu":
+        refuse_unusable_card()
+    if not torch.cuda.is_available():
+        args, notices = with_cpu_overlays(args)
+        for notice in notices:
+            rank_zero_only(print)(textwrap.indent(notice, "# " if printing_config else ""), flush=True)
+    try:
+        return RecipeCLI(args, objects=objects)
+    except (MisconfigurationException, torch.OutOfMemoryError) as error:
+        is_memory = isinstance(error, torch.OutOfMemoryError)
+        mistake = UserError(f"The GPU ran out of memory. {WHAT_HELPS}" if is_memory else str(error))
+        vars(mistake).update(vars(error))  # its notes, and whether another rank reports it
+        raise mistake from error
+
+
+def main(args: list[str] | None = None) -> None:
+    args, with_traceback = without_traceback_switch(sys.argv[1:] if args is None else args)
+    quieten_libraries()
+    with as_command(with_traceback):
         if args and args[0] in WITHOUT_CONFIG:
             run_without_config(args[0], args[1:])
-            return
-        only_reads_options = any(arg.startswith(("--print_config", "--help", "-h")) for arg in args)
-        if not only_reads_options and given_options(args).get("trainer.accelerator") != "cpu":
-            refuse_unusable_card()
-        if not torch.cuda.is_available():
-            args, notices = with_cpu_overlays(args)
-            printing_config = any(arg.startswith("--print_config") for arg in args)
-            for notice in notices:
-                rank_zero_only(print)(textwrap.indent(notice, "# " if printing_config else ""), flush=True)
-        try:
-            RecipeCLI(args)
-        except MisconfigurationException as error:
-            leave(2, f"error: {error}", error)
-        except torch.OutOfMemoryError as error:
-            leave(2, f"error: The GPU ran out of memory. {WHAT_HELPS}", error)
+        else:
+            run_command(args)

@@ -4,6 +4,7 @@ import errno
 import signal
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,12 +27,22 @@ def stop_on_signals() -> dict[int, Any]:
     return {n: signal.signal(n, _stop) for n in numbers if signal.getsignal(n) is not signal.SIG_IGN}
 
 
+def without_traceback_switch(args: list[str]) -> tuple[list[str], bool]:
+    others = [arg for arg in args if arg not in ("--traceback", "--traceback=true", "--traceback=false")]
+    return others, "--traceback" in args or "--traceback=true" in args
+
+
 @contextmanager
-def as_command() -> Iterator[None]:
+def as_command(with_traceback: bool = False) -> Iterator[None]:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     handlers = stop_on_signals()
     try:
-        yield
+        try:
+            yield
+        except (UserError, OSError, KeyboardInterrupt):
+            if with_traceback:
+                print(printable(traceback.format_exc()), file=sys.stderr)
+            raise
     except UserError as error:
         leave(2, f"error: {error}", error)
     except OSError as error:

@@ -16,6 +16,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import RolloutDataModule
 from envs.errors import UserError
+from recipe.assemble import SECTIONS
 
 ENV_OPTIONS = ("env", "val_env")
 
@@ -37,17 +38,27 @@ class Environment(ABC):  # noqa: B024
         return hasattr(other, "reset") and hasattr(other, "step")
 
 
+class GivenInPython:
+    """Holds an environment's place in the config of a run that was given the object itself."""
+
+    def reset(self) -> NoReturn:
+        raise UserError("This environment was an object in Python. Give it to recipe.fit() again.")
+
+    step = reset
+
+
 class RecipeParser(LightningArgumentParser):
     def add_lightning_class_args(
         self, lightning_class: Any, nested_key: str, *args: Any, **kwargs: Any
     ) -> list[str]:
-        if nested_key != "data":
+        if nested_key not in SECTIONS:
             return super().add_lightning_class_args(lightning_class, nested_key, *args, **kwargs)
-        # A rollout needs many instances, so the parser checks an environment's arguments but makes none.
+        # `assemble` makes the sections. A rollout needs many environments, so none is made here either.
+        skipped = ENV_OPTIONS if nested_key == "data" else ()
         added = self.add_class_arguments(
-            lightning_class, "data", skip=set(ENV_OPTIONS), instantiate=False, sub_configs=True
+            lightning_class, nested_key, skip=set(skipped), instantiate=False, sub_configs=True
         )
-        for name in ENV_OPTIONS:
+        for name in skipped:
             self.add_subclass_arguments(
                 Environment, f"data.{name}", required=name == "env", instantiate=False, fail_untyped=False
             )
@@ -104,11 +115,15 @@ def _without_noise(message: str) -> str:
     return " ".join(filter(None, lines))
 
 
-def build_datamodule(options: Namespace) -> RolloutDataModule:
-    arguments = options.as_dict()
+def arguments_of(section: Namespace) -> dict[str, Any]:
+    """For the section's class, with each environment as a function that makes one."""
+    arguments = {name: value for name, value in section.as_dict().items() if name != "__path__"}
     for name in ENV_OPTIONS:
-        if spec := arguments[name]:
+        if spec := arguments.get(name):
             env_class = resolve_name(spec["class_path"])
             arguments[name] = partial(env_class, **spec.get("init_args", {}), **spec.get("dict_kwargs", {}))
-    arguments.pop("__path__", None)
-    return RolloutDataModule(**arguments)
+    return arguments
+
+
+def build_datamodule(options: Namespace) -> RolloutDataModule:
+    return RolloutDataModule(**arguments_of(options))

@@ -66,6 +66,18 @@ def validation_summary(rows: list[Row]) -> str:
     return text_table([["Validation", "return", "95% interval", "success", "95% interval"], *lines])
 
 
+def lack_of_signal(rows: list[Row]) -> str | None:
+    epochs = [row for row in rows if "policy/nothing_to_learn" in row]
+    idle = sum(row["policy/nothing_to_learn"] > 0 for row in epochs)
+    if 2 * idle <= len(epochs):
+        return None
+    return (
+        f"RL had nothing to learn from in {idle} of its {len(epochs)} epochs: the episodes that it compared "
+        "all earned the same. If all fail, add SFT, denser rewards or easier tasks. If all succeed, use "
+        "harder ones."
+    )
+
+
 def evaluation_table(row: Row, split: str, outcomes: Iterable[tuple[int, bool]]) -> str:
     """`outcomes` has the group and the success of each episode that was played without an error."""
     header = ["", "episodes", "tasks", "errors", "return", "95% interval", "success", "95% interval"]

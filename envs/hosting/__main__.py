@@ -20,6 +20,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any, NoReturn
 
+import envs
 from envs.hosting import SECONDS_TO_CLOSE
 from envs.hosting.worker import Worker
 
@@ -27,7 +28,7 @@ from envs.hosting.worker import Worker
 class Host:
     def __init__(self, trainer: Connection) -> None:
         self._trainer = trainer
-        sys.path[:], pickled = trainer.recv()
+        sys.path[:], envs.__path__[:], pickled = trainer.recv()
         self._factory: Callable[[], Any] = lambda: pickle.loads(pickled)()
         self._folders: dict[int, str] = {}
 

@@ -26,9 +26,17 @@ def monte_carlo(rewards: Tensor, values: Tensor, gamma: float, final_value: floa
     return discounted_sums(rewards, gamma, final_value) - values
 
 
-def grpo(returns: Tensor, divide_by_std: bool = True) -> Tensor:
-    """One advantage for each of a group's episodes (Shao et al., arXiv 2402.03300)."""
-    return standardise(returns) if divide_by_std else centre(returns)
+def grpo(returns: Tensor, divide_by_std: bool = True, penalties: Tensor | None = None) -> Tensor:
+    """One advantage for each of a group's episodes (Shao et al., arXiv 2402.03300).
+
+    `penalties` is the KL that `returns` have paid. Where it varies more than what was earned, dividing would
+    magnify it to about ±1, so it stays at its own scale.
+    """
+    if not divide_by_std:
+        return centre(returns)
+    if penalties is not None and len(returns) > 1 and penalties.std() > (returns + penalties).std():
+        return standardise(returns + penalties) - centre(penalties)
+    return standardise(returns)
 
 
 def rloo(returns: Tensor) -> Tensor:
@@ -42,21 +50,29 @@ def gigpo(
     gamma: float,
     step_weight: float = 1.0,
     divide_by_std: bool = True,
+    penalties: Sequence[Tensor] | None = None,
 ) -> list[Tensor]:
     """One advantage for each turn of a group's episodes (Feng et al., arXiv 2505.10978).
 
     To GRPO's it adds the same comparison among the turns that were taken in the same state.
     """
-    to_go = torch.cat([discounted_sums(episode, gamma) for episode in rewards])
+    penalties = penalties or [torch.zeros_like(episode) for episode in rewards]
+    to_go, to_pay = (
+        torch.cat([discounted_sums(one, gamma) for one in each]) for each in (rewards, penalties)
+    )
     visits = defaultdict(list)
     for index, state in enumerate(state for episode in states for state in episode):
         visits[state].append(index)
     by_state = torch.zeros_like(to_go)
     for indices in visits.values():
-        by_state[indices] = grpo(to_go[indices], divide_by_std)
-    by_episode = grpo(torch.stack([episode.sum() for episode in rewards]), divide_by_std)
+        by_state[indices] = grpo(to_go[indices], divide_by_std, to_pay[indices])
+    by_episode = grpo(totals(rewards), divide_by_std, totals(penalties))
     turns = by_state.split([len(episode) for episode in rewards])
     return [whole + step_weight * each for whole, each in zip(by_episode, turns, strict=True)]
+
+
+def totals(steps: Sequence[Tensor]) -> Tensor:
+    return torch.stack([episode.sum() for episode in steps])
 
 
 def discounted_sums(rewards: Tensor, gamma: float, final_value: float = 0.0) -> Tensor:

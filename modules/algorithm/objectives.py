@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+Level = Literal["turn", "token"]
 Objective = Literal["clip", "reinforce"]
 
 MAX_LOG_RATIO = 20.0  # a long reply's ratio would overflow

@@ -82,7 +82,12 @@ class Runs:
     """
 
     def __init__(
-        self, runs: Sequence[Run], config: PreTrainedConfig, device: torch.device, max_keys: float = math.inf
+        self,
+        runs: Sequence[Run],
+        config: PreTrainedConfig,
+        device: torch.device,
+        max_keys: float = math.inf,
+        max_padding: int | None = None,
     ) -> None:
         self._aligned = needs_no_mask(device) or not any(run.before for run in runs)
         longest = math.inf if self._aligned else piece_tokens(config)
@@ -90,9 +95,10 @@ class Runs:
         counts = np.array([piece.count for piece in pieces])
         befores = np.array([piece.before for piece in pieces])
         starts = counts.cumsum() - counts
-        padding = MAX_PADDING_ON_A_CARD if device.type == "cuda" else MAX_PADDING
+        if max_padding is None:
+            max_padding = MAX_PADDING_ON_A_CARD if device.type == "cuda" else MAX_PADDING
         queries, keys, outputs, placed = [], [], np.empty(counts.sum(), dtype=np.int64), 0
-        for rows in _rectangles(pieces, self._aligned, padding, max_keys):
+        for rows in _rectangles(pieces, self._aligned, max_padding, max_keys):
             indents = (befores[rows] - befores[rows].min()) * self._aligned
             steps = np.arange((indents + counts[rows]).max()) - indents[:, None]
             # Padding repeats real entries: an unwritten key may hold NaN, which no mask removes.

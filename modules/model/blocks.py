@@ -55,7 +55,7 @@ class SamplingAttention:
         self._project = _together(casts, layer.q_proj, layer.k_proj, layer.v_proj)
         self._how = Weighing(_ROTARY_ATTENTIONS[type(layer).__name__](layer))
         half = torch.ones(layer.head_dim // 2, dtype=torch.int8, device=next(layer.parameters()).device)
-        self._signs = torch.cat([-half, half])
+        layer.register_buffer("rotary_signs", torch.cat([-half, half]), persistent=False)
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         if self._casts.held is None or args or inputs.get("layout") is None:
@@ -67,7 +67,7 @@ class SamplingAttention:
         query, key, value = (states.view(tokens, -1, width) for states in self._project(hidden))
         if hasattr(layer, "q_norm"):
             query, key = layer.q_norm(query), layer.k_norm(key)
-        cos, sin = cos.view(tokens, 1, width), sin.view(tokens, 1, width) * self._signs
+        cos, sin = cos.view(tokens, 1, width), sin.view(tokens, 1, width) * layer.rotary_signs
         query, key = ((states * cos).addcmul_(states.roll(width // 2, -1), sin) for states in (query, key))
         output = layout.attend(layer, query, key, value, layer.scaling, self._how)
         return layer.o_proj(output.reshape(*hidden.shape[:-1], -1))

@@ -2,8 +2,10 @@
 
 import copy
 import re
+import warnings
 
-from peft import LoraConfig
+import torch
+from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -43,6 +45,19 @@ def for_text_layers(lora: LoraConfig, base: PreTrainedModel) -> LoraConfig:
         raise UserError("model.lora_targets names no layer of this base's text model.")
     lora.target_modules = "|".join(sorted(set(names)))
     return lora
+
+
+def adapter_size(skeleton: PreTrainedModel, lora: LoraConfig, resolve_targets: bool) -> int:
+    """The parameters of one adapter, as peft would build it. It adds that adapter to the weightless model."""
+    lora = for_text_layers(lora, skeleton) if resolve_targets else copy.deepcopy(lora)
+    lora.init_lora_weights = True  # the others read the base's weights
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            inject_adapter_in_model(lora, skeleton)
+    except ValueError as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"The adapter's targets do not fit this base model: {reason}") from error
+    return sum(weight.numel() for name, weight in skeleton.named_parameters() if ".lora_" in name)
 
 
 def unquantised_share(skeleton: PreTrainedModel) -> float:

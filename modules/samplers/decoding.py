@@ -1,12 +1,14 @@
 """Decoding as one function of fixed-shape tensors, which stay on the device from step to step."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from datamodules.sampling import SamplingSettings
 from modules.model.attention import layout_inputs
@@ -130,6 +132,8 @@ class Decoder:
         self._positions[:batch], self._table[:batch, : table.shape[1] - 1] = uploaded[:, 0], uploaded[:, 1:]
         self._draws[:count] = torch.as_tensor(uniforms, device=self._device)
         self._growing[:batch] = self._positions[:batch] > 0
+        for tensor in (self._tokens, self._draws, *self.states):
+            tensor[count:batch].zero_()  # padding rows share the spare slot, so all must write the same
         self._count.zero_()
         self._draw(self._backbone.logits(hidden))
         self._prepare(batch)
@@ -159,10 +163,23 @@ class Decoder:
             self.step(rows, reach)
             return
         if rows not in self._replayed:
-            changed = [self._tokens, self._positions, self._growing, self._drawn, self._count, *self.states]
+            changed = [self._tokens, self._positions, self._growing, self._drawn, self._count]
+            changed += [state[:rows] for state in self.states]
             self._replayed[rows] = Replayed(partial(self.step, rows, self.width), changed, self._graphs)
-        self._replayed[rows]()
+        with _experts_without_waits(self._backbone.config):
+            self._replayed[rows]()
 
     def close(self) -> None:
         """Its graphs refer back to it, so without this the pool would outlive the rollout."""
         self._replayed, self._graphs = None, []
+
+
+@contextmanager
+def _experts_without_waits(config: PreTrainedConfig) -> Iterator[None]:
+    """A mixture of experts would otherwise run one way in a capture, and another, which waits, outside it."""
+    usual = getattr(config, "_experts_implementation", None)
+    config._experts_implementation = "batched_mm"
+    try:
+        yield
+    finally:
+        config._experts_implementation = usual

@@ -30,14 +30,15 @@ class Replayed:
 
     def __init__(self, step: Callable[[], Tensor], changed: Sequence[Tensor], others: list[Any]) -> None:
         self._step, self._changed, self._others = step, changed, others
-        self._stages = [self._begin, self._capture, self._prove]
+        self._calls = 0
 
     def __call__(self) -> None:
-        if not self._stages:
+        stages, self._calls = (self._begin, self._capture, self._prove), self._calls + 1
+        if self._calls > len(stages):
             self._graph.replay()
             return
         try:
-            self._stages.pop(0)()
+            stages[self._calls - 1]()
         except (GraphFailure, torch.OutOfMemoryError):
             raise
         except Exception as error:

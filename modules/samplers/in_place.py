@@ -1,7 +1,7 @@
 """Attention of one new token a row, to keys and values that stay where they are in the pool."""
 
 import warnings
-from importlib.util import find_spec
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,16 @@ from modules.samplers.slots import KeyValuePool
 KERNEL_TOLERANCE = 0.02  # of the output's norm; bfloat16's rounding comes to a tenth of that
 
 
+def bags_serve(query: Tensor) -> bool:
+    """CUDA's own kernels for them are slow, and not every release has them in bfloat16."""
+    return not (query.is_cuda and torch.version.cuda)
+
+
 class CardKernel:
     """The Triton kernel, for as long as it proves right: each new shape is first worked out plainly too."""
 
     def __init__(self, device: torch.device) -> None:
-        self.in_use = device.type == "cuda" and find_spec("triton") is not None
+        self.device, self.in_use = device, device.type == "cuda"
         self._proven: set[tuple[object, ...]] = set()
 
     def attend(
@@ -43,8 +48,8 @@ class CardKernel:
             self.in_use = False
             reason = str(error).strip().partition("\n")[0]
             warnings.warn(
-                f"Decoding goes on without its Triton kernel, more slowly: {reason}. Triton needs a C "
-                "compiler and Python's headers.",
+                f"Decoding goes on without its Triton kernel, more slowly: {reason}. It needs the package "
+                "triton, a C compiler and Python's headers.",
                 stacklevel=1,
             )
             return None
@@ -52,7 +57,7 @@ class CardKernel:
 
 
 class StepLayout:
-    """Row r has a new token at `positions[r]`, and its sequence's slots in `table[r]`. It copies no keys."""
+    """Row r has a new token at `positions[r]`, and its sequence's slots in `table[r]`."""
 
     def __init__(self, pool: KeyValuePool, table: Tensor, positions: Tensor, kernel: CardKernel) -> None:
         self.table, self.positions = table, positions
@@ -66,10 +71,37 @@ class StepLayout:
         keys, values = self._pool.write(layer, self._new_slots, key, value)
         scale = scale or query.shape[-1] ** -0.5
         with torch.autocast(query.device.type, enabled=False):
-            output = (
-                self._kernel.attend(self, query, keys, values, scale, how) if self._kernel.in_use else None
-            )
-            return self._attend_by_bags(query, keys, values, scale, how) if output is None else output
+            if (
+                self._kernel.in_use
+                and (output := self._kernel.attend(self, query, keys, values, scale, how)) is not None
+            ):
+                return output
+            attend = self._attend_by_bags if bags_serve(query) else self._attend_to_copies
+            return attend(query, keys, values, scale, how)
+
+    def _attend_to_copies(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, how: Weighing
+    ) -> Tensor:
+        slots, mask = self._visible(how.window, query.dtype)
+        rows, heads, width = query.shape
+        keys, values = (states[slots].transpose(1, 2) for states in (keys, values))
+        if how.needs_scores:
+            return rectangles.by_scores(query[:, :, None], keys, values, mask, scale, how)[:, :, 0]
+        sharers = query.reshape(
+            rows, keys.shape[1], -1, width
+        )  # as one key head's queries, with no more copies
+        return nn.functional.scaled_dot_product_attention(sharers, keys, values, mask, scale=scale).reshape(
+            rows, heads, -1
+        )
+
+    def _visible(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The slots that each row may see, (rows, keys), and a mask for their padding, (rows, 1, 1, keys)."""
+        reach, last = self.table.shape[1], self.positions[:, None]
+        size = min(reach, window or reach)
+        columns = (last + 1 - size).clamp(min=0) + torch.arange(size, device=last.device)
+        mask = torch.zeros_like(columns, dtype=dtype).masked_fill_(columns > last, -torch.inf)
+        # Padding repeats the last key: an unwritten one may hold NaN, which no mask removes.
+        return self.table.gather(1, torch.minimum(columns, last)), mask[:, None, None]
 
     def attend_plainly(
         self, row: int, query: Tensor, keys: Tensor, values: Tensor, scale: float, how: Weighing
@@ -104,22 +136,14 @@ class StepLayout:
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """One bag for each row and head: their members, each bag's start, each member's bag, and a mask."""
         if (heads, key_heads, window) not in self._bags:
-            (rows, reach), last = self.table.shape, self.positions[:, None]
-
-            def count(stop: int) -> Tensor:
-                return torch.arange(stop, device=last.device, dtype=torch.int32)
-
-            size = min(reach, window or reach)
-            columns = (last + 1 - size).clamp(min=0) + count(size)
-            # Padding repeats the last key: an unwritten one may hold NaN, which no mask removes.
-            slots = self.table.gather(1, torch.minimum(columns, last)).int()
+            slots, mask = self._visible(window, dtype)
+            (rows, size), count = slots.shape, partial(torch.arange, device=slots.device, dtype=torch.int32)
             first_of_head = count(heads) // (heads // key_heads) * (self._pool.capacity + 1)
             bags = count(rows * heads)
-            mask = torch.zeros_like(columns, dtype=dtype).masked_fill_(columns > last, -torch.inf)
             self._bags[heads, key_heads, window] = (
-                (slots[:, None] + first_of_head[:, None]).flatten(),
+                (slots.int()[:, None] + first_of_head[:, None]).flatten(),
                 bags * size,
                 bags[:, None].expand(-1, size).contiguous().flatten(),
-                mask[:, None, None],
+                mask,
             )
         return self._bags[heads, key_heads, window]

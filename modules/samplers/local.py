@@ -57,9 +57,12 @@ class LocalSampler(PolicySampler):
 
     def attach(self, backbone: Backbone, tokenizer: PreTrainedTokenizerBase) -> None:
         super().attach(backbone, tokenizer)
-        self._kernel = CardKernel(backbone.device)
-        self._state_shapes = state_shapes(backbone) if backbone.path == "states" else None
+        self._find_device()
         self.fit_into(None)
+
+    def _find_device(self) -> None:
+        self._kernel = CardKernel(self.backbone.device)
+        self._state_shapes = state_shapes(self.backbone) if self.backbone.path == "states" else None
 
     def fit_into(self, free_bytes: int | None) -> None:
         config, dtype, setup = self.backbone.config, self.backbone.dtype, getattr(self, "setup", None)
@@ -127,8 +130,8 @@ class LocalSampler(PolicySampler):
         )
 
     def _sample(self, prompts: Sequence[Prompt], settings: SamplingSettings, longest: int) -> list[Sample]:
-        if longest > self.capacity:
-            self.capacity = longest
+        if longest > self.capacity or self._kernel.device != self.backbone.device:
+            self.capacity = max(longest, self.capacity)
             self._forget()
         samples: list[Sample] = []
         while waiting := prompts[len(samples) :]:
@@ -159,6 +162,8 @@ class LocalSampler(PolicySampler):
             )
 
     def _forget(self) -> None:
+        if self._kernel.device != self.backbone.device:  # Lightning moves the model when it ends
+            self._find_device()
         self._cache = PrefixCache(self.capacity)
         self._pool = KeyValuePool(self.capacity)
         self._states = self._state_shapes and SavedStates(self.backbone, self._pool, self._state_shapes)

@@ -16,9 +16,8 @@ from modules.samplers.slots import KeyValuePool, Segment, SlotBatch, Slots
 
 State = list[Tensor]  # of every recurrent layer, for one sequence
 
-STATES_PER_ROW = (
-    5  # in the batch, its copy in a step, and saved at a branch, in the prompt and after the reply
-)
+# Saved at a branch, in the prompt and after the reply; the batch's, a step's copy, and two for a proof.
+STATES_PER_ROW = 7
 LONGEST_REWIND = 16
 
 

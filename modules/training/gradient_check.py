@@ -6,16 +6,19 @@ So the policy is moved a little in a direction, and a loss's change is set besid
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedTokenizerBase
 
 from datamodules.episode import Turn
 from envs.errors import UserError
 from modules.model.backbone import POLICY
-from modules.training.scoring import Scorer
+from modules.training.scoring import ScoredReplies, Scorer
 
 _TEXT = (
     "The ferry leaves the north pier at seven, and the crossing takes two hours when the sea is calm. Most "
@@ -47,9 +50,31 @@ def check_gradient(scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> float:
     )
 
 
+class _FixedRouting(TorchFunctionMode):
+    """Every pass picks the first one's experts. Another pick is a jump, which no gradient predicts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._picks: list[Tensor] = []
+
+    def __enter__(self) -> "_FixedRouting":
+        self._earlier = iter(list(self._picks))
+        return super().__enter__()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function not in (torch.topk, Tensor.topk):
+            return result
+        if (picks := next(self._earlier, None)) is None:
+            self._picks.append(picks := result.indices)
+        return torch.return_types.topk((args[0].gather(-1, picks), picks))
+
+
 class _Probe:
     def __init__(self, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._scorer = scorer
+        self._scorer = replace(scorer, max_padding=0)  # so that the second branch attends as a real one does
+        has_experts = any("experts" in name for name, _ in scorer.backbone.named_modules())
+        self._routing = _FixedRouting() if has_experts else None
         ids = tokenizer.encode(_TEXT, add_special_tokens=False)[:TOKENS]
         fork, side = len(ids) // 2, len(ids) * 3 // 4  # two branches, as in a real pack
         self._turns = [
@@ -70,6 +95,8 @@ class _Probe:
 
     def miss(self, effect: float) -> float:
         """A random direction shows what a gradient lacks, and the gradient's own shows what it adds."""
+        if self._routing:
+            self._response(self._start, 0.0)  # notes the experts that the unmoved policy picks
         generator = torch.Generator().manual_seed(0)
         noise = [torch.randn(weight.shape, generator=generator).to(weight) for weight in self._weights]
         size, response = self._size_for(noise, effect, 1e-3)
@@ -104,7 +131,8 @@ class _Probe:
         sides = []
         for step in (size, -size):
             self._move(direction, step)
-            sides.append(torch.cat([scored.logprobs for scored in self._replies()]))
+            with self._routing or nullcontext():
+                sides.append(torch.cat([scored.logprobs for scored in self._replies()]))
         return (sides[0] - sides[1]) / 2
 
     @torch.enable_grad()
@@ -119,7 +147,7 @@ class _Probe:
                 total = [whole + part for whole, part in zip(total, parts, strict=True)]
         return total
 
-    def _replies(self) -> Iterator:
+    def _replies(self) -> Iterator[ScoredReplies]:
         return self._scorer.replies(POLICY, self._turns, temperature=1.0)
 
     @torch.no_grad()

@@ -15,13 +15,11 @@ from torch import Tensor
 
 from datamodules.episode import Episode, Rollout, Turn, turns_of
 from datamodules.ranks import ALONE, Ranks
+from modules.algorithm.choices import LossSettings
 from modules.algorithm.objectives import (
-    Objective,
-    clipped_surrogate,
     clipped_value_losses,
     importance_weights,
     k3,
-    reinforce,
     sum_by_turn,
     value_losses,
 )
@@ -30,22 +28,11 @@ from modules.model.critic import ValueHead
 from modules.training.metrics import EpochMetrics
 from modules.training.out_of_memory import retrying
 from modules.training.packing import shared_prefix
-from modules.training.scoring import Level, ScoredReplies, Scorer
+from modules.training.scoring import ScoredReplies, Scorer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _SCORES = ("old_logprobs", "reference_logprobs", "values", "importance_weights")
-
-
-@dataclass(frozen=True)
-class LossSettings:
-    level: Level = "turn"
-    clip: float = 0.2
-    loss_divisor: float | None = None
-    objective: Objective = "clip"
-    value_clip: float | None = None
-    entropy_coef: float = 0.0
-    importance_cap: float | None = None
 
 
 def _within_memory(method: Method) -> Method:
@@ -110,6 +97,16 @@ class Learner:
         scores = self.ranks.exchange([[getattr(turn, name) for name in _SCORES] for turn in turns])
         for turn, scored in zip(turns_of(episodes), chain(*scores), strict=True):
             vars(turn).update(zip(_SCORES, scored, strict=True))
+
+    @torch.no_grad()
+    @_within_memory
+    def score_policy_again(self, episodes: list[Episode], rollout: Rollout) -> None:
+        """For a minibatch that has lost episodes. In 16 bits, ratios are 1 only on the same packs."""
+        for turn in turns_of(episodes):
+            self._unscored.pop(turn, None)
+        for turn, logprobs in self._logprobs(POLICY, self._own_turns(episodes), rollout.temperature):
+            turn.old_logprobs = logprobs
+            self._correct_for_sampler(turn)
 
     @torch.no_grad()
     @_within_memory
@@ -207,10 +204,10 @@ class Learner:
             return sum_by_turn(per_token, scored.lengths) if settings.level == "turn" else per_token
 
         advantages = _joined((turn.loss_advantages for turn in turns), logprobs)
-        if settings.objective == "clip":
-            losses, clipped = clipped_surrogate(by_unit(log_ratios), advantages, settings.clip)
-        else:
-            losses, clipped = reinforce(by_unit(logprobs), advantages), torch.zeros_like(advantages)
+        lengths = (
+            logprobs.new_tensor(scored.lengths) if settings.level == "turn" else torch.ones_like(logprobs)
+        )
+        losses, clipped = settings.losses(by_unit(log_ratios), by_unit(logprobs), advantages, lengths)
         self.metrics.mean("policy/clip_fraction", clipped)
         if len(turns[0].importance_weights):
             losses = losses * _joined((turn.importance_weights for turn in turns), logprobs)

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import ExplainedVariance, MeanMetric, Metric, SumMetric
 
 from datamodules.episode import Episode, turns_of
+from datamodules.hooks import notify
 from datamodules.ranks import ALONE, Ranks
 from envs.errors import UserError
 
@@ -108,6 +111,25 @@ class EpochMetrics:
         if name not in self._metrics:
             self._metrics[name] = kind(nan_strategy="disable", sync_on_compute=False)  # a NaN must show
         return self._metrics[name]
+
+
+def log_row(trainer: Trainer, metrics: EpochMetrics, epoch: int) -> None:
+    """One row an epoch. Lightning's own step counts optimiser steps, which differ between phases."""
+    row = {"epoch": epoch, **metrics.compute()}
+    metrics.reset()
+    for logger in trainer.loggers:
+        logger.log_metrics(row, step=epoch + 1)
+        logger.save()
+    notify(trainer, "on_metrics", row)
+
+
+def warn_of_sampler_gap(figures: dict[str, float], epoch: int, limit: float) -> None:
+    if (gap := figures.get("policy/sampler_gap", 0.0)) > limit:
+        rank_zero_warn(
+            f"In epoch {epoch} the sampler's log-probs were {gap:.2g} nats a token from the trainer's, above "
+            f"model.sampler_gap_warning={limit:g}. Give both the same quantisation, and use bfloat16 or "
+            "float32 with NF4."
+        )
 
 
 def _task_returns(episodes: list[Episode]) -> list[float]:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from datamodules.episode import Turn
 from envs.errors import UserError
+from modules.algorithm.objectives import Level
 from modules.model.attention import Runs, layout_inputs
 from modules.model.backbone import CRITIC, Backbone
 from modules.model.critic import ValueHead
@@ -19,8 +19,6 @@ from modules.training.activations import ActivationRoom
 from modules.training.out_of_memory import WHAT_HELPS
 from modules.training.packing import Pack, Span, pack_spans
 from modules.training.trunks import Trunk, by_trunk
-
-Level = Literal["turn", "token"]
 
 LOGITS_PER_CHUNK = 2**24  # 64 MB in float32
 LOGITS_PER_CHUNK_ON_A_CPU = 2**22  # malloc reuses blocks of this size, and maps larger ones anew each time
@@ -48,6 +46,7 @@ class Scorer:
     room: ActivationRoom | None = (
         None  # decides how many blocks each pass recomputes, if the backbone does not
     )
+    max_padding: int | None = None  # in a rectangle of attention, in place of the device's usual
     _running: Pack = field(default_factory=Pack, init=False)
     _depth: int = field(default=0, init=False)
     _recomputed: int = field(default=0, init=False)
@@ -107,13 +106,15 @@ class Scorer:
         self._depth = backbone.critic_layers if adapter == CRITIC else backbone.config.num_hidden_layers
         packs = pack_spans(spans, self.micro_batch_tokens, backbone.serves_trees)
         for skipped, stretch in by_trunk(packs) if backbone.serves_trees else [(0, packs)]:
-            trunk = None
-            for pack in stretch:
-                self._running, self._recomputed = pack, backbone.checkpointed_blocks
-                if self.room:
-                    self._recomputed = self.room.blocks_to_recompute(pack, self._depth)
-                if skipped and not trunk:
-                    trunk = Trunk(backbone, adapter, pack.token_ids[:skipped], self._recomputed)
+            room, trunk = self.room, None
+            counts = [
+                room.blocks_to_recompute(p, self._depth) if room else backbone.checkpointed_blocks
+                for p in stretch
+            ]
+            for pack, count in zip(stretch, counts, strict=True):
+                self._running, self._recomputed = pack, count
+                if skipped and not trunk:  # it stays in memory beside the largest of its packs
+                    trunk = Trunk(backbone, adapter, pack.token_ids[:skipped], max(counts))
                 yield pack.members, self._run(adapter, pack, trunk, skipped)
             if trunk:
                 trunk.finish()
@@ -122,7 +123,9 @@ class Scorer:
         backbone, device, inputs = self.backbone, self.backbone.device, {}
         if backbone.path != "plain":
             inputs = layout_inputs(
-                trunk.layout(pack) if trunk else Runs(pack.branches, backbone.config, device)
+                trunk.layout(pack)
+                if trunk
+                else Runs(pack.branches, backbone.config, device, max_padding=self.max_padding)
             )
         distinct, repeated = np.unique(pack.read_indices, return_inverse=True)
         token_ids, reads, places = (

@@ -45,8 +45,12 @@ class Trunk:
         self._backbone, self._length = backbone, len(token_ids)
         layout = _Recording([Run(self._length, np.arange(self._length))], backbone)
         ids = torch.tensor(token_ids, device=backbone.device)
-        backbone.hidden_states(adapter, ids, layout.positions[:1], recomputed, **layout_inputs(layout))
-        self._made, layout.made = layout.made or {}, None
+        self._made: dict[nn.Module, list[Tensor]] = {}
+        layout.made = self._made
+        try:
+            backbone.hidden_states(adapter, ids, layout.positions[:1], recomputed, **layout_inputs(layout))
+        finally:
+            layout.made = None  # a checkpoint holds the layout, in a cycle that no collector could free
         self._shared = {
             layer: [states.detach().requires_grad_(states.requires_grad) for states in pair]
             for layer, pair in self._made.items()
@@ -79,7 +83,7 @@ def _refuse_late_gradient(gradient: Tensor) -> None:
 class _Recording(Runs):
     def __init__(self, runs: list[Run], backbone: Backbone) -> None:
         super().__init__(runs, backbone.config, backbone.device)
-        self.made: dict[nn.Module, list[Tensor]] | None = {}  # None once only recomputation is left
+        self.made: dict[nn.Module, list[Tensor]] | None = None  # filled in the first pass only
 
     def attend(
         self,

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.checks import require_non_negative, require_positive
@@ -26,6 +26,8 @@ class KL(RolloutCallback):
         track: With `coef=0`, false saves the reference's pass over each rollout, and KL goes unmeasured.
     """
 
+    epoch_step = "kl"
+
     def __init__(
         self,
         coef: float = 0.01,
@@ -46,11 +48,8 @@ class KL(RolloutCallback):
         self.placement = placement
         self.warn_above = warn_above
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        agent_of(trainer).learner.scores_reference = self.track
-
     def on_rollout_scored(self, trainer: Trainer, rollout: Rollout) -> None:
-        if rollout.phase != "rl" or not self.track:
+        if rollout.phase != "rl" or not self.track or not rollout.trainable:
             return
         turns = turns_of(rollout.trainable)
         log_ratios = [turn.old_logprobs - turn.reference_logprobs for turn in turns]

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from datamodules.checks import require_non_negative, require_positive
 from datamodules.schedule import Schedule
 from envs.errors import UserError
-from recipe.callbacks.access import agent_of, data_of
+from recipe.callbacks.access import agent_of
 
 
 class Phases(Callback):
@@ -20,13 +20,14 @@ class Phases(Callback):
         critic_warmup_epochs: Epochs after SFT in which only the critic learns.
     """
 
+    epoch_step = "phases"
+
     def __init__(self, sft_epochs: int = 0, critic_warmup_epochs: int = 0) -> None:
         require_non_negative("phases", sft_epochs=sft_epochs, critic_warmup_epochs=critic_warmup_epochs)
         self.schedule = Schedule(sft_epochs, critic_warmup_epochs)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
-            return
+    def check(self, trainer: Trainer, anneal_lr: bool) -> None:
+        """The Trainer's options, as far as they concern the phases."""
         require_positive("trainer", check_val_every_n_epoch=trainer.check_val_every_n_epoch)
         if trainer.val_check_interval != 1.0 or isinstance(trainer.val_check_interval, int):
             raise UserError("Use trainer.check_val_every_n_epoch in place of trainer.val_check_interval.")
@@ -36,12 +37,13 @@ class Phases(Callback):
                 f"trainer.max_epochs={trainer.max_epochs} ends the run before any RL: it counts the "
                 f"{before_rl} epochs of SFT and critic warm-up too."
             )
-        if agent_of(trainer).anneal_lr:
+        if anneal_lr:
             _last_epoch(trainer)
-        self._validation_interval = trainer.check_val_every_n_epoch
-        # The phases' loaders differ in length.
-        trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
-        data_of(trainer).follow(self.schedule)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.check(trainer, agent_of(trainer).options.anneal_lr)
+            self._validation_interval = trainer.check_val_every_n_epoch
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -65,12 +67,12 @@ class Phases(Callback):
     ) -> None:
         agent, now = agent_of(trainer), trainer.current_epoch + batch_idx / trainer.num_training_batches
         if agent.phase == "sft":
-            agent.set_learning_rates(agent.sft_lr * (1 - now / self.schedule.sft_epochs))
-        elif agent.phase == "rl" and agent.anneal_lr:
+            agent.set_learning_rates(agent.options.sft_lr * (1 - now / self.schedule.sft_epochs))
+        elif agent.phase == "rl" and agent.options.anneal_lr:
             first, end = self.schedule.sft_epochs + self.schedule.critic_warmup_epochs, _last_epoch(trainer)
-            agent.set_learning_rates(agent.lr * (end - now) / (end - first))
+            agent.set_learning_rates(agent.options.lr * (end - now) / (end - first))
         else:
-            agent.set_learning_rates(agent.lr)
+            agent.set_learning_rates(agent.options.lr)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.check_val_every_n_epoch = self._validation_interval

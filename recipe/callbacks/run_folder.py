@@ -34,7 +34,7 @@ from recipe.history import (
     run_of,
 )
 from recipe.report import write_report
-from recipe.results import Row, evaluation_table, metrics_csv, validation_summary
+from recipe.results import Row, evaluation_table, lack_of_signal, metrics_csv, validation_summary
 from recipe.resume import resume_command
 
 
@@ -149,6 +149,8 @@ class RunFolder(RolloutCallback, Checkpoint):
             agent_of(trainer).save_adapter(partial)
         write_report([self.path], self.path / "report.html")
         print(f"\n{validation_summary(self.rows)}\n")
+        if lack := lack_of_signal(self.rows):
+            print(f"{lack}\n")
         print(f"Report:  {self.path / 'report.html'}\nAdapter: {self.path / 'adapter'}")
 
     def _create(self, trainer: Trainer, suffix: str) -> None:
@@ -208,7 +210,7 @@ class RunFolder(RolloutCallback, Checkpoint):
     def _write_episodes(self, trainer: Trainer, name: str, epoch: int, rollout: Rollout) -> None:
         if not trainer.is_global_zero:
             return
-        token_ids = data_of(trainer).save_token_ids
+        token_ids = data_of(trainer).options.save_token_ids
         lines = (episode_line(episode, epoch, rollout.phase, token_ids) for episode in rollout.episodes)
         write_text(self.path / "episodes" / f"{name}.jsonl", "".join(lines))
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from datamodules.demos import read_demos, warn_of_losses
 from datamodules.episode import Episode, turns_of
-from datamodules.game import Rules
+from datamodules.playing.game import Rules
 from envs.errors import UserError, printable
 from modules import VLLMSampler, VLLMServerSampler
 from modules.memory import CUDA_CONTEXT_GIB, GIB, estimate_memory
@@ -26,7 +26,7 @@ def check(setup: Setup) -> None:
     """Tries the config, the environment and the chat template, and estimates memory."""
     data, rules, findings = setup.data, setup.rules, Findings(_say)
     config = setup.agent.check_options()
-    needs_expert = bool(setup.schedule.sft_epochs) and isinstance(data.demos, int)
+    needs_expert = bool(setup.schedule.sft_epochs) and isinstance(data.options.demos, int)
     training = Probe(data.train_pool, rules, findings, "train", needs_expert)
     held_out = Probe(data.val_pool, rules, findings, "val")
     _say(f"Environment: {data.train_pool.traits().name}")
@@ -47,7 +47,7 @@ def check(setup: Setup) -> None:
         _say("\nLengths")
         _lengths(episodes, rules, config, findings)
     _say("\nModel")
-    (findings.warn if path_of(config)[0] == "plain" else findings.ok)(setup.agent.describe())
+    (findings.warn if path_of(config)[0] == "plain" else findings.ok)(setup.agent.blueprint.describe())
     _say("\nGPU memory, estimated")
     _memory(setup, findings)
     if findings.faults:
@@ -71,14 +71,16 @@ def _demonstrations(setup: Setup, findings: Findings) -> list[Episode]:
     data, traits = setup.data, setup.data.train_pool.traits()
     if not setup.schedule.sft_epochs:
         return []
-    if isinstance(data.demos, int):
+    if isinstance(data.options.demos, int):
         if not traits.expert:
             findings.fault("SFT has no demonstrations. Give data.demos a file, or set phases.sft_epochs=0.")
         return []
     rules = setup.rules
-    episodes = read_demos(Path(data.demos).expanduser(), rules.instructions(traits.system_prompt), rules)
+    episodes = read_demos(
+        Path(data.options.demos).expanduser(), rules.instructions(traits.system_prompt), rules
+    )
     warn_of_losses(episodes, rules)
-    findings.ok(f"{data.demos} holds {len(episodes)} demonstrations.")
+    findings.ok(f"{data.options.demos} holds {len(episodes)} demonstrations.")
     return episodes
 
 
@@ -108,11 +110,12 @@ def _lengths(episodes: list[Episode], rules: Rules, config: PreTrainedConfig, fi
 
 def _memory(setup: Setup, findings: Findings) -> None:
     agent, data, on_gpu = copy.copy(setup.agent), setup.data, setup.device.type == "cuda"
+    agent.options = copy.copy(agent.options)
     if agent.dtype_name == "auto":
         agent.dtype_name = "bfloat16"  # as large as float16, and known without a card
     card = torch.cuda.get_device_properties(setup.device).total_memory / GIB if on_gpu else None
-    sizes = data.max_context_tokens, data.episodes_in_play
-    parts = estimate_memory(agent.base_config, agent, *sizes, torch.device("cuda"), card)
+    sizes = data.options.max_context_tokens, data.episodes_in_play
+    parts = estimate_memory(agent.blueprint.config, agent, *sizes, torch.device("cuda"), card)
     resident, rollout, update = (parts.base + parts.adapters) / GIB, parts.rollout / GIB, parts.update / GIB
     if isinstance(agent.sampler, VLLMSampler | VLLMServerSampler):
         rollout = getattr(agent.sampler, "gpu_memory_utilization", 0) * (card or 0)
@@ -122,7 +125,7 @@ def _memory(setup: Setup, findings: Findings) -> None:
         f"{parts.adapters / GIB:.1f}, the larger of rollout {rollout:.1f} and update {update:.1f}, and "
         f"{CUDA_CONTEXT_GIB} for CUDA."
     )
-    if "auto" in (agent.activation_checkpointing, agent.micro_batch_tokens):
+    if "auto" in (agent.options.activation_checkpointing, agent.options.micro_batch_tokens):
         text += " The update takes more where more is free."
     if card is None:
         findings.ok(text + " vLLM's share of the card comes on top." * isinstance(agent.sampler, VLLMSampler))

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def export(run: str, out: str, merge: bool, dtype: str) -> None:
+def export(
+    run: str,
+    out: str,
+    merge: bool,
+    dtype: str,
+    options: Sequence[str] = (),
+    objects: Mapping[str, Any] | None = None,
+) -> None:
     source, folder = Path(run).expanduser(), Path(out).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd()):
         raise UserError(f"--out={out} exists. Name a new folder, so that nothing is overwritten.")
@@ -80,7 +88,7 @@ def export(run: str, out: str, merge: bool, dtype: str) -> None:
     plain = ["--trainer.accelerator=cpu", "--trainer.precision=null", "--model.dtype=float32"]
     plain += ["--model.sampler=null", "--model.dequantized_gib=0"]
     with (
-        closing(RecipeCLI(["check", *weights, *plain], run=False).setup) as setup,
+        closing(RecipeCLI(["check", *weights, *options, *plain], False, objects).setup) as setup,
         replacing(folder) as partial,
     ):
         _write(setup, partial, getattr(torch, dtype) if merge else None)
@@ -104,7 +112,7 @@ def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None
         gap = largest_logit_gap(agent, model.float(), prompt_ids)
         print(f"On a first prompt, its logits are within {gap:.1g} of the adapter's.")
     header = {
-        "base_model": agent.base_model,
+        "base_model": agent.options.base_model,
         "library_name": "peft" if gap is None else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["agent", "reinforcement-learning"],
@@ -113,8 +121,8 @@ def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None
     card = Template(_CARD).render(
         header=yaml.safe_dump(header),
         environment=setup.data.train_pool.traits().name,
-        base=agent.base_model,
-        nf4=agent.quantization == "nf4",
+        base=agent.options.base_model,
+        nf4=agent.options.quantization == "nf4",
         gap=gap,
         format=prompt_format,
         prompt=prompt,

@@ -11,10 +11,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", default=".", help="Gets a configs/ folder.")
 
 
-def init(folder: str) -> None:
+def shipped_configs() -> Path:
     package = Path(__file__).parents[1]
-    shipped = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    target = Path(folder).expanduser() / "configs"
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def init(folder: str) -> None:
+    shipped, target = shipped_configs(), Path(folder).expanduser() / "configs"
     for source in sorted(shipped.rglob("*.yaml")):
         copy = target / source.relative_to(shipped)
         if not copy.exists():

@@ -10,11 +10,11 @@ from typing import Literal
 import torch
 
 from datamodules.checks import require_non_negative, require_positive
-from datamodules.collector import derive_seed, next_prompt
 from datamodules.demo_file import read_conversations
 from datamodules.episode import Episode
-from datamodules.game import Game, Task
-from datamodules.held_out import held_out_task
+from datamodules.playing.collector import derive_seed, next_prompt
+from datamodules.playing.game import Game, Task
+from datamodules.playing.held_out import held_out_task
 from envs.base import FIRST_TRAINING_SEED, Split
 from envs.errors import UserError, printable
 from recipe.commands.setup import Setup
@@ -82,7 +82,9 @@ def _task(split: Split, number: int, seed: int) -> Task:
 
 def _replier(setup: Setup, player: Player, split: Split) -> Callable[[Game], None]:
     data, rules = setup.data, setup.rules
-    settings = data.sampling_settings(rules, data.temperature if split == "train" else data.val_temperature)
+    settings = data.sampling_settings(
+        rules, data.options.temperature if split == "train" else data.val_temperature
+    )
 
     def sampled(game: Game) -> None:
         [sample] = setup.agent.sampler.sample([next_prompt(game)], settings)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from datamodules.episode import Episode
-from datamodules.game import Game, Rules, Task
-from datamodules.held_out import FIRST_SEEDS
-from datamodules.pool import EnvPool
+from datamodules.playing.game import Game, Rules, Task
+from datamodules.playing.held_out import FIRST_SEEDS
+from datamodules.playing.pool import EnvPool
 from envs.base import Info, Split
 from envs.errors import UserError
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from datamodules import RolloutDataModule
-from datamodules.game import Rules
+from datamodules.playing.game import Rules
 from datamodules.schedule import Schedule
 from modules import Agent
 
@@ -24,7 +24,7 @@ class Setup:
         return self.data.rules_for(self.agent.tokenizer)
 
     def load_weights(self) -> None:
-        self.agent.context_tokens = self.data.max_context_tokens
+        self.agent.context_tokens = self.data.options.max_context_tokens
         self.agent.parallel_episodes = self.data.episodes_in_play
         self.agent.load_weights(self.device)
         if self.checkpoint:

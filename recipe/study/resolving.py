@@ -12,6 +12,7 @@ from recipe.arguments import flatten
 from recipe.card import refuse_unusable_card
 from recipe.cli import RecipeCLI, quieten_libraries
 from recipe.cpu_overlay import with_cpu_overlays
+from recipe.own_code import folders_in_use
 from recipe.study.spec import Budget, Study, flags
 from recipe.study.store import Resolved
 
@@ -19,6 +20,7 @@ from recipe.study.store import Resolved
 class _Resolver(RecipeCLI):
     def instantiate_classes(self) -> None:
         parser, options = self._parser("fit"), self.config.fit
+        options.code_folders = folders_in_use(self._code_folders, options.as_dict())
         self.resolved = Resolved(
             yaml.safe_load(parser.dump(options, skip_unset=False)),
             flatten(yaml.safe_load(parser.dump(options, skip_unset=False, skip_default=True))),

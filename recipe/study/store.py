@@ -21,14 +21,14 @@ AFTER_SFT = (
     *("model.level", "model.objective", "model.clip", "model.value_clip", "model.entropy_coef"),
     *("model.stop_kl", "model.loss_divisor", "model.lr", "model.anneal_lr", "model.importance_cap"),
     *("model.critic_lr", "model.critic_layers"),
-    *("data.episodes_per_epoch", "data.group_size", "data.passes", "data.reward_density"),
+    *("data.episodes_per_epoch", "data.group_size", "data.passes", "data.reward_density", "data.strategy"),
 )
 # Likewise, once the second option no longer falls back on the first.
 AFTER_SFT_GIVEN = {
     "data.minibatch_size": "data.sft_minibatch_size",
     "data.temperature": "data.val_temperature",
 }
-_COSMETIC = ("seed_everything", "trainer.default_root_dir", "trainer.enable_progress_bar")
+_COSMETIC = ("seed_everything", "trainer.default_root_dir", "trainer.enable_progress_bar", "code_folders")
 
 
 @dataclass(frozen=True)

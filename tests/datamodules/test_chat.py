@@ -46,7 +46,7 @@ def contains(ids, part):
 
 @each_template
 @pytest.mark.parametrize("reply", ["left door", "<think>\nsign says\n</think>\n\nleft door"])
-def test_p2_each_prompt_is_what_the_template_renders(template, variables, end_of_turn, reply):
+def test_each_prompt_is_what_the_template_renders(template, variables, end_of_turn, reply):
     chat = Chat(tokenizer_with(template), template_kwargs=variables)
     turns = three_turns(chat, chat.reply_ids(reply))
     assert chat.tokenizer.decode(turns[0].reply_ids) == reply + end_of_turn
@@ -55,7 +55,7 @@ def test_p2_each_prompt_is_what_the_template_renders(template, variables, end_of
         assert chat.tokenizer.decode(turn.context_ids) == expected
 
 
-def test_p2_a_turn_keeps_its_own_prompt_when_the_template_drops_reasoning():
+def test_a_turn_keeps_its_own_prompt_when_the_template_drops_reasoning():
     chat = Chat(tokenizer_with("qwen3"))
     sampler = ScriptedSampler(chat.reply_ids("<think>\nsign says\n</think>\n\nleft"))
     [episode] = play([Script(going(), won())], sampler, make_rules(chat))
@@ -65,7 +65,7 @@ def test_p2_a_turn_keeps_its_own_prompt_when_the_template_drops_reasoning():
 
 
 @each_template
-def test_p1_a_word_sampled_letter_by_letter_stays_that_way(template, variables, end_of_turn):
+def test_a_word_sampled_letter_by_letter_stays_that_way(template, variables, end_of_turn):
     chat = Chat(tokenizer_with(template), template_kwargs=variables)
     letters = chat.tokenizer.convert_tokens_to_ids(list("right"))
     assert len(chat.reply_ids("right")) == 2
@@ -76,7 +76,7 @@ def test_p1_a_word_sampled_letter_by_letter_stays_that_way(template, variables, 
 
 @each_template
 @pytest.mark.parametrize("ended_by", ["end of turn", "end of text", "stop string or length"])
-def test_p3_a_turn_is_closed_once_and_only_sampled_tokens_are_trained(
+def test_a_turn_is_closed_once_and_only_sampled_tokens_are_trained(
     template, variables, end_of_turn, ended_by
 ):
     chat = Chat(tokenizer_with(template), template_kwargs=variables)

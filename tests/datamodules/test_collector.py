@@ -18,13 +18,13 @@ from tests.support.play import ScriptedSampler, make_rules, play
         ([("world", 0.0, False, True, {})], "truncated", 1),
     ],
 )
-def test_p19_an_episode_records_why_it_ended_and_a_last_turn_win_is_a_true_end(steps, end, turns):
+def test_an_episode_records_why_it_ended_and_a_last_turn_win_is_a_true_end(steps, end, turns):
     [episode] = play([Script(*steps)], rules=make_rules(max_turns=3))
     assert (episode.end, len(episode.turns), episode.success) == (end, turns, end == "terminated")
     assert (episode.final_context_ids is not None) == (end == "truncated")
 
 
-def test_p20_a_huge_observation_ends_only_its_own_episode():
+def test_a_huge_observation_ends_only_its_own_episode():
     huge, rules = "x" * 5000, make_rules(max_context_tokens=60, context_penalty=0.25)
     sampler = ScriptedSampler(rules.chat.reply_ids("left"))
     envs = [Script(going(huge, 0.5)), Script(won(1.0, huge)), Script(going(), won()), Script(opening=huge)]
@@ -37,7 +37,7 @@ def test_p20_a_huge_observation_ends_only_its_own_episode():
     assert max(len(prompt) for call in sampler.calls for prompt in call) + rules.max_reply_tokens <= 60
 
 
-def test_p20_a_prompt_and_a_full_reply_may_fill_the_context_exactly():
+def test_a_prompt_and_a_full_reply_may_fill_the_context_exactly():
     [episode] = play([Script(won())])
     limit = len(episode.turns[0].context_ids) + make_rules().max_reply_tokens
     assert play([Script(won())], rules=make_rules(max_context_tokens=limit))[0].success

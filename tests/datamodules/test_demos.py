@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules.chat import Chat
-from datamodules.collector import Pacing
 from datamodules.demo_file import read_conversations
 from datamodules.demos import play_expert, read_demos, warn_of_losses
-from datamodules.game import Task
-from datamodules.pool import EnvPool
+from datamodules.playing.collector import Pacing
+from datamodules.playing.game import Task
+from datamodules.playing.pool import EnvPool
 from envs import UserError
 from tests.support.envs import Doors, Script, going, won
 from tests.support.play import ScriptedSampler, make_rules, play
@@ -33,7 +33,7 @@ def tokens(episode):
 
 
 @pytest.mark.parametrize("history_turns", [None, 1])
-def test_p2_a_demonstration_has_the_tokens_of_the_same_episode_played(tmp_path, history_turns):
+def test_a_demonstration_has_the_tokens_of_the_same_episode_played(tmp_path, history_turns):
     rules = make_rules(Chat(tokenizer_with("qwen3"), history_turns))
     reply = "<think>\nsign says\n</think>\n\nleft"
     [played] = play([Script(going(), going(), won())], ScriptedSampler(rules.chat.reply_ids(reply)), rules)

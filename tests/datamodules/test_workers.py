@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from datamodules.collector import Pacing, collect
-from datamodules.game import Task
-from datamodules.pool import EnvPool
+from datamodules.playing.collector import Pacing, collect
+from datamodules.playing.game import Task
+from datamodules.playing.pool import EnvPool
+from datamodules.playing.workers import WorkerEnv
 from datamodules.sampling import SamplingSettings
-from datamodules.workers import WorkerEnv
 from envs import Sokoban, UserError
 from tests.support.envs import Script, won
 from tests.support.faulty import (
@@ -61,7 +61,7 @@ def assert_nothing_is_left(notes):
         ("crash", "step", "died in step(): Killed", False),
     ],
 )
-def test_p23_a_worker_that_raises_hangs_or_dies_costs_one_episode(tmp_path, fault, place, cause, closes):
+def test_a_worker_that_raises_hangs_or_dies_costs_one_episode(tmp_path, fault, place, cause, closes):
     factory = partial(Noted, tmp_path, fault, place, bad_seeds=[1], child=True)
     episodes = play(factory, range(6), timeout=3 if "hang" in fault else 60)
     assert [episode.success for episode in episodes] == [True, False, True, True, True, True]
@@ -72,7 +72,7 @@ def test_p23_a_worker_that_raises_hangs_or_dies_costs_one_episode(tmp_path, faul
     assert_nothing_is_left(tmp_path)
 
 
-def test_p23_too_many_failures_stop_the_rollout_early_with_the_cause(tmp_path):
+def test_too_many_failures_stop_the_rollout_early_with_the_cause(tmp_path):
     with pytest.raises(UserError, match=r"6 of 20 episodes failed.*rate=0.25.*task-0.*ZeroDivisionError"):
         play(partial(Noted, tmp_path, bad_seeds=range(19)), range(20), Pacing(2, max_failure_rate=0.25))
     assert len(noted(tmp_path, "struck")) == 6
@@ -101,7 +101,7 @@ def test_an_environment_that_cannot_start_is_refused(factory, cause):
 
 
 @pytest.mark.parametrize("how", [slow(signal.SIGINT), signal.SIGKILL])
-def test_p23_no_worker_outlives_a_trainer_that_is_stopped_while_one_hangs(tiny_model, tmp_path, how):
+def test_no_worker_outlives_a_trainer_that_is_stopped_while_one_hangs(tiny_model, tmp_path, how):
     arguments = {"notes": str(tmp_path), "fault": "hang", "bad_seeds": [1], "child": True}
     options = {"data.env": {"class_path": "tests.support.faulty.Noted", "init_args": arguments}}
     args = small_run_args(tiny_model, tmp_path / "runs", {**options, "phases.sft_epochs": 0})
@@ -115,7 +115,7 @@ def test_p23_no_worker_outlives_a_trainer_that_is_stopped_while_one_hangs(tiny_m
     assert sorted(noted(tmp_path, "closed")) == sorted(noted(tmp_path, "opened"))
 
 
-def test_p24_what_an_environment_leaks_stays_bounded(tmp_path, monkeypatch):
+def test_what_an_environment_leaks_stays_bounded(tmp_path, monkeypatch):
     (tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
     descriptors = len(list(Path("/proc/self/fd").iterdir()))
@@ -178,7 +178,7 @@ def test_only_an_environment_that_says_it_is_cheap_stays_in_process(factory, wor
 
 
 @pytest.mark.parametrize("reward", [None, math.nan, math.inf])
-def test_p17_a_reward_that_is_no_number_fails_the_episode_in_a_worker_too(reward):
+def test_a_reward_that_is_no_number_fails_the_episode_in_a_worker_too(reward):
     with pytest.raises(UserError, match=f"On task '7': 'The reward is {reward}'"):
         play(partial(Script, won(reward)), [7])
 

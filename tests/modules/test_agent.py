@@ -78,7 +78,7 @@ def test_bfloat16_is_chosen_only_on_a_card_that_really_has_it(monkeypatch, nativ
     assert compute_dtype("auto", torch.device("cuda")) == dtype
 
 
-def test_p13_saved_weights_give_the_same_values_and_a_missing_head_is_an_error(tiny_model):
+def test_saved_weights_give_the_same_values_and_a_missing_head_is_an_error(tiny_model):
     saved, turn = make_agent(tiny_model), random_episodes()[0].turns[0]
     agent = Agent(tiny_model, quantization="none", lora_rank=4)
     agent.load_weights(torch.device("cpu"))
@@ -90,9 +90,7 @@ def test_p13_saved_weights_give_the_same_values_and_a_missing_head_is_an_error(t
     assert torch.equal(plain.values(agent, turn), plain.values(saved, turn))
 
 
-def test_t17_after_a_validation_the_gradient_is_that_of_the_dequantised_model(
-    tiny_model, tmp_path, monkeypatch
-):
+def test_after_a_validation_the_gradient_is_that_of_the_dequantised_model(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # other CPUs hide the trap
     quantised = make_agent(tiny_model, quantization="nf4")
     exact, episodes = make_agent(tiny_model), random_episodes()

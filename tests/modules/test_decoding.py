@@ -136,7 +136,7 @@ def test_the_cache_is_freed_as_the_rollout_ends_without_waiting_for_the_collecto
     agent = make_agent(tiny_model)
     imitate_a_card(monkeypatch)
     with agent.sampler.session():
-        agent.sampler.sample([Prompt([50, 51], 0)], ENDLESS)
+        agent.sampler.sample([Prompt([50, 51], 0)], SamplingSettings(1.0, 3, frozenset()))  # in mid-proof
         pool = weakref.ref(agent.sampler._pool)
     assert pool() is None
 
@@ -162,3 +162,11 @@ def test_on_a_card_the_kernel_and_the_graphs_prove_themselves(tmp_path, model_ty
     replies(agent)
     assert agent.backbone.path != "plain" and agent.sampler.cuda_graphs and agent.sampler._kernel.in_use
     assert_logprobs_match(agent, 0.3)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_a_card_without_triton_attends_to_copies_with_the_same_result(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr("modules.samplers.in_place.bags_serve", lambda query: False)
+    agent = make_agent(save_architecture(tmp_path, model_type))
+    assert agent.backbone.path == "trees"
+    assert_logprobs_match(agent)

@@ -78,15 +78,15 @@ def test_gigpo_by_hand():
 @pytest.mark.parametrize("estimator", [grpo, rloo, standardise])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("count", [1, 8])
-def test_p16_equal_returns_give_exactly_zero(estimator, dtype, count):
+def test_equal_returns_give_exactly_zero(estimator, dtype, count):
     assert estimator(torch.full((count,), 0.35, dtype=dtype)).tolist() == [0.0] * count
 
 
-def test_p16_sums_that_differ_only_by_rounding_are_equal():
+def test_sums_that_differ_only_by_rounding_are_equal():
     assert 0.1 + 0.2 + 0.3 != 0.3 + 0.2 + 0.1
     assert grpo(torch.tensor([0.1 + 0.2 + 0.3, 0.3 + 0.2 + 0.1], dtype=torch.float64)).tolist() == [0, 0]
 
 
 @given(st.floats(-1e6, 1e6, width=32))
-def test_p16_one_outlier_among_eight_stays_bounded(other):
+def test_one_outlier_among_eight_stays_bounded(other):
     assert grpo(torch.tensor([0.35] * 7 + [other])).abs().max() <= 7 / 8**0.5 + 1e-5

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 
 from datamodules import Rollout
 from datamodules.episode import turns_of
@@ -11,6 +12,7 @@ from modules.training import activations
 from modules.training.packing import Span, pack_spans
 from tests.modules.test_samplers import converse
 from tests.modules.test_scoring import assert_gradient_matches
+from tests.recipe.test_epoch import ON_FORKS
 from tests.support.models import (
     assert_same_gradient,
     make_agent,
@@ -116,3 +118,23 @@ def test_the_first_minibatch_takes_its_old_logprobs_from_its_own_update(tiny_mod
     (passes, *expected), (fewer_passes, *actual) = results
     assert fewer_passes == passes - 1 and expected[2]["policy/sampler_gap"] > 0
     torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+
+
+class SecondEpochsGradient(Callback):
+    def on_before_optimizer_step(self, trainer, agent, optimizer):
+        if trainer.current_epoch == 1 and not hasattr(self, "gradient"):
+            self.gradient = torch.cat(
+                [weight.grad.flatten() for weight in optimizer.param_groups[0]["params"]]
+            )
+
+
+def test_the_samplers_logprobs_in_that_minibatchs_kl_penalty_barely_change_the_gradient(
+    tiny_model, tmp_path, monkeypatch
+):
+    options = {**ON_FORKS, "model.dtype": "bfloat16", "data.val_episodes": 0}
+    options["trainer.callbacks+"] = f"{__name__}.SecondEpochsGradient"
+    sparing = small_run(tiny_model, tmp_path, options).callback(SecondEpochsGradient).gradient
+    monkeypatch.setattr("modules.LocalSampler.shares_weights", False)
+    expected = small_run(tiny_model, tmp_path, options).callback(SecondEpochsGradient).gradient
+    print((sparing - expected).norm() / expected.norm())
+    assert_same_gradient(sparing, expected, tolerance=0.02)

@@ -8,8 +8,9 @@ from envs import UserError
 from modules import Agent
 from modules.training.gradient_check import TOLERANCES, check_gradient
 from recipe.cli import main
+from tests.support.architectures import ARCHITECTURES, save_architecture
 from tests.support.models import make_agent
-from tests.support.runs import small_run_args
+from tests.support.runs import slow, small_run_args
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 
@@ -71,6 +72,15 @@ def test_a_planted_backward_pass_is_caught(tiny_model, monkeypatch, dtype, plant
     agent = new_agent(tiny_model, dtype)
     with pytest.raises(UserError, match=f"The gradient is wrong on cpu in {dtype}"):
         check_gradient(agent.learner.scorer, agent.tokenizer)
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
+@pytest.mark.parametrize(
+    "model_type", ["qwen3_moe", *map(slow, sorted(ARCHITECTURES.keys() - {"qwen3_moe"}))]
+)
+def test_no_architecture_raises_a_false_alarm(tmp_path, model_type, dtype):
+    agent = new_agent(save_architecture(tmp_path, model_type), dtype)
+    assert check_gradient(agent.learner.scorer, agent.tokenizer) > 0
 
 
 def test_it_stops_the_run_before_any_update(tiny_model, tmp_path, monkeypatch, capsys):

@@ -18,7 +18,7 @@ from tests.support.models import (
 )
 
 TEMPERATURE = 0.7
-# One row a pack, a few, and the whole minibatch (P15).
+# One row a pack, a few, and the whole minibatch.
 BUDGETS = pytest.mark.parametrize("budget", [1, 50, 1000])
 LEVELS = pytest.mark.parametrize("level", ["turn", "token"])
 
@@ -96,7 +96,7 @@ def test_critic_gradient(tiny_model, budget, level):
 
 @LEVELS
 @pytest.mark.parametrize("cap", [1.2, None])
-def test_p9_each_units_loss_is_weighted_by_the_truncated_ratio_to_the_sampler(tiny_model, level, cap):
+def test_each_units_loss_is_weighted_by_the_truncated_ratio_to_the_sampler(tiny_model, level, cap):
     agent = make_agent(tiny_model, level=level, importance_cap=cap, micro_batch_tokens=50)
     rollout, ratios = Rollout(random_episodes(), temperature=TEMPERATURE), {}
     for turn in turns_of(rollout.episodes):
@@ -134,7 +134,7 @@ def test_policy_loss_by_hand(tiny_model):
 
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_t1_neither_adapter_loses_its_gradient_to_the_other(tiny_model, quantization, checkpointing):
+def test_neither_adapter_loses_its_gradient_to_the_other(tiny_model, quantization, checkpointing):
     options = {"quantization": quantization, "micro_batch_tokens": 50}
     agent = make_agent(tiny_model, activation_checkpointing=checkpointing, critic_layers=None, **options)
     simple = make_agent(tiny_model, **options)
@@ -155,7 +155,7 @@ def test_t1_neither_adapter_loses_its_gradient_to_the_other(tiny_model, quantiza
 @LEVELS
 @pytest.mark.parametrize("objective", ["clip", "reinforce"])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_p5_p18_observation_positions_reach_no_loss_or_metric(tiny_model, level, objective, poison):
+def test_observation_positions_reach_no_loss_or_metric(tiny_model, level, objective, poison):
     def step(spoil):
         torch.manual_seed(0)
         agent = make_agent(tiny_model, level=level, objective=objective, entropy_coef=0.1)
@@ -185,7 +185,7 @@ def test_p5_p18_observation_positions_reach_no_loss_or_metric(tiny_model, level,
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
-def test_p14_an_unchanged_policy_has_ratio_one_despite_dropout(tmp_path, dtype, model_type):
+def test_an_unchanged_policy_has_ratio_one_despite_dropout(tmp_path, dtype, model_type):
     base = save_tiny_model(tmp_path / "base", model_type, attention_dropout=0.5, attn_pdrop=0.5)
     first = make_agent(base)
     first.backbone.model.peft_config[POLICY].lora_dropout = 0.5

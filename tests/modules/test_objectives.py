@@ -68,7 +68,7 @@ def test_ppos_first_gradient_is_reinforces(units, clip):
 
 
 @given(st.lists(st.tuples(st.floats(-3, 3), st.floats(-3, 3)), min_size=2, max_size=6))
-def test_p27_each_placement_has_its_documented_value_and_gradient(logit_pairs):
+def test_each_placement_has_its_documented_value_and_gradient(logit_pairs):
     logits, reference_logits = torch.tensor(logit_pairs, dtype=torch.float64).T
     logits.requires_grad_()
     policy = torch.distributions.Categorical(logits=logits)

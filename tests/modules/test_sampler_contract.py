@@ -16,10 +16,10 @@ from transformers import GenerationConfig
 
 from datamodules import Turn
 from datamodules.chat import Chat
-from datamodules.collector import Pacing, collect
 from datamodules.episode import turns_of
-from datamodules.game import Task
-from datamodules.pool import EnvPool
+from datamodules.playing.collector import Pacing, collect
+from datamodules.playing.game import Task
+from datamodules.playing.pool import EnvPool
 from datamodules.sampling import Prompt, SamplingSettings
 from modules import LocalSampler, VLLMSampler, VLLMServerSampler
 from modules.model.backbone import POLICY
@@ -95,7 +95,7 @@ def test_greedy_replies_take_the_likeliest_token(agent):
         torch.testing.assert_close(turn.sampled_logprobs, expected, atol=TOLERANCE, rtol=0)
 
 
-def test_p8_the_models_own_generation_config_shapes_nothing(agent):
+def test_the_models_own_generation_config_shapes_nothing(agent):
     context, draws = [50, 51, 52], 200
     samples = sample(agent, [Prompt(context, seed) for seed in range(draws)], SamplingSettings(0.5, 1, STOPS))
     policy = plain.distributions(agent, POLICY, Turn("", "", "", 0, context, [0]), 0.5)
@@ -123,7 +123,7 @@ def test_a_stop_string_ends_the_reply_at_the_token_that_completes_it(agent):
     assert stopped.token_ids == free.token_ids[:end] and len(stopped.logprobs) == end
 
 
-def test_p10_no_cache_outlives_the_weights(agent):
+def test_no_cache_outlives_the_weights(agent):
     for factor in (2, 0.5):
         for weight in agent.backbone.adapter_parameters(POLICY).values():
             weight.data *= factor

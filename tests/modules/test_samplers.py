@@ -10,10 +10,10 @@ from transformers import GenerationConfig
 
 from datamodules import Turn
 from datamodules.chat import Chat
-from datamodules.collector import Pacing, collect
 from datamodules.episode import turns_of
-from datamodules.game import Task
-from datamodules.pool import EnvPool
+from datamodules.playing.collector import Pacing, collect
+from datamodules.playing.game import Task
+from datamodules.playing.pool import EnvPool
 from datamodules.sampling import Prompt, SamplingSettings
 from modules import LocalSampler
 from modules.model.backbone import POLICY
@@ -117,7 +117,7 @@ def test_episodes_that_sit_out_a_turn_keep_their_history_cached(tiny_model):
     assert overlapped_tokens == pytest.approx(tokens, abs=4)
 
 
-def test_p8_draws_follow_the_softmax_whatever_the_model_ships(tiny_model, tmp_path):
+def test_draws_follow_the_softmax_whatever_the_model_ships(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     GenerationConfig(do_sample=True, top_k=1, repetition_penalty=5.0).save_pretrained(tmp_path)
     agent, context, draws = make_agent(str(tmp_path)), [50, 51, 52], 4000

@@ -136,7 +136,7 @@ def test_a_shallow_critic_equals_a_model_cut_to_its_first_blocks(tiny_model):
     assert_close(values, torch.cat([plain.values(agent, turn) for turn in packed]), atol=2e-5, rtol=0)
 
 
-def test_p21_logits_exist_only_at_replies_and_in_chunks(tiny_model, monkeypatch):
+def test_logits_exist_only_at_replies_and_in_chunks(tiny_model, monkeypatch):
     agent, turns = make_agent(tiny_model), turns_of(random_episodes())
     monkeypatch.setattr(scoring, "LOGITS_PER_CHUNK", 3 * agent.backbone.config.vocab_size)
     rows = []

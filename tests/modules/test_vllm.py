@@ -13,9 +13,9 @@ from lightning.pytorch import Callback
 from safetensors.torch import load_file, save_file
 
 from datamodules.chat import Chat
-from datamodules.collector import Pacing, collect
-from datamodules.game import Task
-from datamodules.pool import EnvPool
+from datamodules.playing.collector import Pacing, collect
+from datamodules.playing.game import Task
+from datamodules.playing.pool import EnvPool
 from datamodules.sampling import Prompt, SamplingSettings
 from envs.errors import UserError
 from modules import Agent, VLLMSampler, VLLMServerSampler
@@ -72,7 +72,7 @@ def altered(model, folder, noise):
     return str(folder)
 
 
-def test_p10_every_rollout_gets_a_new_adapter_also_after_a_resume(tiny_model, server, tmp_path):
+def test_every_rollout_gets_a_new_adapter_also_after_a_resume(tiny_model, server, tmp_path):
     options = through(server, tmp_path / "adapters")
     first = small_run(tiny_model, tmp_path, {**options, "trainer.max_epochs": 3})
     second = small_run(tiny_model, tmp_path, {**options, "ckpt_path": first.checkpoint})
@@ -87,7 +87,7 @@ def test_p10_every_rollout_gets_a_new_adapter_also_after_a_resume(tiny_model, se
     assert second.metric("policy/importance_weight")[3] == pytest.approx(1, abs=1e-3)
 
 
-def test_p10_a_sampler_that_lags_stops_the_run(tiny_model, tmp_path, monkeypatch):
+def test_a_sampler_that_lags_stops_the_run(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("modules.LocalSampler.policy_version", 0)
     with pytest.raises(UserError, match="played version 0 of the policy, not 4"):
         small_run(tiny_model, tmp_path)
@@ -147,7 +147,7 @@ def test_every_field_sent_is_one_that_the_real_server_reads(server, connect):
     assert {field for body in server.bodies("completions") for field in body} <= known
 
 
-def test_p11_the_adapter_has_standard_keys_and_only_the_policy(server, connect):
+def test_the_adapter_has_standard_keys_and_only_the_policy(server, connect):
     agent = connect(server)
     with agent.sampler.session():
         folder = agent.sampler.adapter.folder
@@ -159,7 +159,7 @@ def test_p11_the_adapter_has_standard_keys_and_only_the_policy(server, connect):
 
 
 @pytest.mark.parametrize("ignored", ["proj", "mlp", "q_proj"])
-def test_p11_an_engine_that_ignores_the_adapter_is_found_before_training(
+def test_an_engine_that_ignores_the_adapter_is_found_before_training(
     tiny_model, connect, monkeypatch, ignored
 ):
     with Server(tiny_model, ignores=ignored) as server, pytest.raises(UserError, match="ignores the adapter"):
@@ -181,7 +181,7 @@ def test_the_checks_at_the_start_leave_the_weights_and_the_random_state_alone(ti
     assert all(map(torch.equal, *states))
 
 
-def test_p11_a_server_that_is_replaced_in_mid_run_stops_it(tiny_model, server, connect, tmp_path):
+def test_a_server_that_is_replaced_in_mid_run_stops_it(tiny_model, server, connect, tmp_path):
     agent = connect(server)
     sample(agent)
     server.engine = Engine(tiny_model, ignores="proj")
@@ -205,7 +205,7 @@ def test_the_same_base_may_have_another_name(tiny_model, connect):
         assert len(sample(connect(server))) == len(PROMPTS)
 
 
-def test_p9_a_quantisation_mismatch_is_reported_at_the_start_and_in_every_epoch(tiny_model, server, tmp_path):
+def test_a_quantisation_mismatch_is_reported_at_the_start_and_in_every_epoch(tiny_model, server, tmp_path):
     with pytest.warns(UserWarning) as warned:
         run = small_run(tiny_model, tmp_path, {**through(server, tmp_path), "model.quantization": "nf4"})
     messages = [str(warning.message) for warning in warned if "nats a token" in str(warning.message)]

@@ -33,7 +33,7 @@ def credit(episode, field="advantages"):
 
 
 @pytest.mark.parametrize("observation_tokens", [1, 500])
-def test_p6_turns_are_discounted_once_however_long_the_observations(observation_tokens):
+def test_turns_are_discounted_once_however_long_the_observations(observation_tokens):
     episode = episode_of([0.0, 1.0], [[0.2], [0.6]], observation_tokens)
     episode.turns[0].reply_ids = [2] * 30
     episode.turns[0].kl_penalties = torch.full((30,), 0.01)
@@ -44,7 +44,7 @@ def test_p6_turns_are_discounted_once_however_long_the_observations(observation_
 
 
 @pytest.mark.parametrize("observation_tokens", [1, 500])
-def test_p6_tokens_skip_observations_and_a_reward_falls_on_a_turns_last(observation_tokens):
+def test_tokens_skip_observations_and_a_reward_falls_on_a_turns_last(observation_tokens):
     episode = episode_of([1.0, 2.0], [[0.0, 0.0], [0.0, 0.0]], observation_tokens)
     Advantages(gamma=0.5, lam=1.0).assign([episode], "token")
     assert credit(episode) == pytest.approx([0.75, 1.5, 1.0, 2.0])
@@ -62,7 +62,7 @@ def test_whitening_changes_only_what_the_loss_sees(whiten):
 
 
 @pytest.mark.parametrize(("max_turns", "bootstrap"), [(2, False), (2, True), (3, True)])
-def test_p19_only_a_cut_is_bootstrapped_and_only_when_asked(tiny_model, tmp_path, max_turns, bootstrap):
+def test_only_a_cut_is_bootstrapped_and_only_when_asked(tiny_model, tmp_path, max_turns, bootstrap):
     options = {
         "trainer.max_epochs": 1,
         "phases.sft_epochs": 0,

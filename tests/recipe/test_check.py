@@ -1,10 +1,15 @@
 """`check`, on sound environments and on broken ones. It never loads weights."""
 
+import json
 import re
+import shutil
 
 import pytest
+import torch
 
+from modules.memory import estimate_memory
 from recipe.cli import main
+from tests.support.models import make_agent
 from tests.support.runs import ROOT, mixture, small_run, small_run_args
 
 
@@ -97,3 +102,38 @@ def test_the_prompt_and_its_marks_are_what_training_uses(check, tiny_model, tmp_
     assert re.findall("⟦([^…]*?)⟧", out) == [decode(turn["reply_ids"])] * marks
     trained = re.sub(r"\d+", "N", decode(turn["context_ids"] + turn["reply_ids"]))
     assert f"\n\n{trained}\n\n" in re.sub(r"\d+", "N", re.sub("[⟦⟧]", "", out))
+
+
+def test_it_estimates_the_adapter_that_fit_would_start_from(tiny_model, tmp_path):
+    make_agent(tiny_model, lora_rank=2, lora_targets=["q_proj"]).save_adapter(tmp_path)
+    agent = make_agent(tiny_model, adapter=str(tmp_path), lora_rank=64)
+    estimate = estimate_memory(agent.blueprint.config, agent, 64, 1, torch.device("cpu"))
+    weights = sum(weight.nbytes for name, weight in agent.state_dict().items() if ".lora_" in name)
+    assert estimate.adapters == weights + 2 * (weights * 2 // 3)  # two moments for the policy and the critic
+
+
+def test_it_runs_a_models_own_code_when_fit_would(check, tiny_model, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("remote")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder / "modules"))
+    monkeypatch.syspath_prepend(folder / "modules")
+    model = shutil.copytree(tiny_model, folder / "model")
+    (model / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    own = {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"},
+    }
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | own))
+    status, out, _ = check("Sound", {"model.base_model": str(model), "model.trust_remote_code": True})
+    assert status == 0 and "This own model gets prefix trees" in out and "GiB at the peak" in out
+
+
+@pytest.mark.parametrize(
+    "options", [{"trainer.accumulate_grad_batches": 4}, {"trainer.val_check_interval": 5}]
+)
+def test_it_refuses_the_trainer_options_that_fit_would(check, options):
+    status, _, err = check("Sound", options)
+    assert status == 2 and next(iter(options)) in err

@@ -220,7 +220,7 @@ def test_a_run_from_a_demonstration_file_shows_progress_and_ends_with_a_summary(
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({**overlay("grpo"), "data.group_size": 1}, "data.group_size must be at least 2"),  # P16
+        ({**overlay("grpo"), "data.group_size": 1}, "data.group_size must be at least 2"),
         ({**overlay("rloo"), "data.group_size": 1}, "data.group_size must be at least 2"),
         ({**overlay("gigpo"), "phases.critic_warmup_epochs": 1}, "Set phases.critic_warmup_epochs=0"),
         ({**overlay("grpo"), "model.value_clip": 0.2}, "has no critic"),

@@ -113,7 +113,7 @@ def true_kl(trainer):
 
 
 @pytest.mark.parametrize("algorithm", ["turn_ppo", "rloo", "grpo"])
-def test_p27_without_reward_the_policy_returns_to_the_reference(tiny_model, tmp_path, algorithm):
+def test_without_reward_the_policy_returns_to_the_reference(tiny_model, tmp_path, algorithm):
     options = {
         **overlay(algorithm),
         **ON_FORKS,

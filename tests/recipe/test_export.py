@@ -48,7 +48,7 @@ def distance(model, run):
         return (model(torch.tensor([TOKENS])).logits[0] - plain.logits(run.agent, POLICY, TOKENS)).abs().max()
 
 
-def test_p26_training_leaves_the_base_bit_identical(run, tiny_model):
+def test_training_leaves_the_base_bit_identical(run, tiny_model):
     fresh = Agent(tiny_model, lora_rank=4, dequantized_gib=0)
     fresh.load_weights(torch.device("cpu"))
     trained, untouched = (
@@ -59,7 +59,7 @@ def test_p26_training_leaves_the_base_bit_identical(run, tiny_model):
     torch.testing.assert_close(trained, untouched, atol=0, rtol=0)
 
 
-def test_p26_a_merged_model_gives_the_adapters_logits(run, tiny_model, tmp_path):
+def test_a_merged_model_gives_the_adapters_logits(run, tiny_model, tmp_path):
     main(["export", str(run.path), "--out", str(tmp_path / "merged"), "--merge=true"])
     assert not list((tmp_path / "merged").glob("adapter*"))
     assert distance(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), run) < 1e-4

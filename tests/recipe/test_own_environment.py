@@ -56,7 +56,7 @@ class SometimesNaN:
         return "", (SometimesNaN.played % 4 or math.nan) if self.training else 0, True, False, {}
 
 
-def test_p17_a_nan_reward_is_counted_named_and_left_out_of_the_baseline(tiny_model, tmp_path):
+def test_a_nan_reward_is_counted_named_and_left_out_of_the_baseline(tiny_model, tmp_path):
     options = {
         **overlay("rloo"),
         "data.env": f"{__name__}.SometimesNaN",

@@ -45,7 +45,7 @@ def run(tiny_model, tmp_path_factory):
     return small_run(tiny_model, tmp_path_factory.mktemp("runs"), {**WATCHED, "model.quantization": "nf4"})
 
 
-def test_p13_each_phase_changes_all_of_its_own_weights_and_no_others(run):
+def test_each_phase_changes_all_of_its_own_weights_and_no_others(run):
     start, sft, warm, first_rl, second_rl = run.callback(Watch).weights
 
     def of(*roles):
@@ -59,7 +59,7 @@ def test_p13_each_phase_changes_all_of_its_own_weights_and_no_others(run):
     assert not changed(run.callback(Watch).base[0], run.callback(Watch).base[-1])
 
 
-def test_p12_the_reference_is_the_sft_result_to_the_bit(run):
+def test_the_reference_is_the_sft_result_to_the_bit(run):
     _, sft, warm, _, end = run.callback(Watch).weights
     assert not changed(role(sft, "policy"), role(warm, "policy"))
     assert not changed(role(sft, "policy"), role(end, "reference"))
@@ -80,7 +80,7 @@ def test_annealing_lowers_only_the_policys_rate_over_the_rl_epochs(tiny_model, t
     assert {critic for _, critic in rates} == {1e-3}
 
 
-def test_p12_without_sft_the_reference_is_the_adapter_that_the_run_started_from(run, tiny_model, tmp_path):
+def test_without_sft_the_reference_is_the_adapter_that_the_run_started_from(run, tiny_model, tmp_path):
     options = {**WATCHED, "model.adapter": str(run.path / "adapter"), "phases.sft_epochs": 0}
     second = small_run(tiny_model, tmp_path, options)
     started_from = role(run.agent.state_dict(), "policy")
@@ -89,7 +89,7 @@ def test_p12_without_sft_the_reference_is_the_adapter_that_the_run_started_from(
 
 
 @pytest.mark.parametrize("stopped_after", [1, 2, 3])
-def test_p12_a_resumed_run_ends_with_the_same_weights(run, tiny_model, tmp_path, stopped_after):
+def test_a_resumed_run_ends_with_the_same_weights(run, tiny_model, tmp_path, stopped_after):
     options = {"model.quantization": "nf4"}
     stopped = small_run(tiny_model, tmp_path, {**options, "trainer.max_epochs": stopped_after})
     resumed = small_run(tiny_model, tmp_path, {**options, "ckpt_path": stopped.checkpoint})
@@ -104,7 +104,7 @@ def test_validation_runs_first_after_sft_at_the_interval_and_last(tiny_model, tm
     assert list(small_run(tiny_model, tmp_path, options).metric("val/return")) == epochs
 
 
-def test_p4_sft_learns_to_stop_although_the_pad_token_is_the_stop_token(tiny_model, tmp_path):
+def test_sft_learns_to_stop_although_the_pad_token_is_the_stop_token(tiny_model, tmp_path):
     options = {
         "trainer.max_epochs": 1,
         "data.demos": 160,
@@ -144,7 +144,7 @@ def test_in_16_bits_the_first_minibatch_is_unclipped_and_the_policy_learns(
     assert {weight.dtype for weight in watch.weights[-1].values()} == {torch.float32, torch.bool}
 
 
-def test_p13_a_checkpoint_gives_the_same_values_and_validation(run, tiny_model, tmp_path):
+def test_a_checkpoint_gives_the_same_values_and_validation(run, tiny_model, tmp_path):
     options = {"model.quantization": "nf4", "ckpt_path": run.checkpoint}
     loaded = small_run(tiny_model, tmp_path, options, command="validate")
     assert [e["turns"] for e in loaded.episodes("val")] == [e["turns"] for e in run.episodes("val-0003")]

@@ -89,7 +89,7 @@ def flat(weights):
 
 
 @pytest.mark.parametrize("name", COMPARED)
-def test_p25_two_ranks_make_the_updates_of_one(by_rank, tiny_model, tmp_path, name):
+def test_two_ranks_make_the_updates_of_one(by_rank, tiny_model, tmp_path, name):
     alone, (first, second) = (
         outcome(arguments(tiny_model, tmp_path, COMPARED[name])),
         (r[name] for r in by_rank),
@@ -114,7 +114,7 @@ def test_p25_two_ranks_make_the_updates_of_one(by_rank, tiny_model, tmp_path, na
     assert list(Path(first["path"]).parent.iterdir()) == [Path(second["path"])]
 
 
-def test_p25_they_finish_when_all_of_one_ranks_episodes_fail(by_rank):
+def test_they_finish_when_all_of_one_ranks_episodes_fail(by_rank):
     first, second = (rank["failing"] for rank in by_rank)
     assert torch.equal(flat(first["weights"]), flat(second["weights"]))
     last = metrics(first)[-1]
@@ -123,7 +123,7 @@ def test_p25_they_finish_when_all_of_one_ranks_episodes_fail(by_rank):
     assert [row["end"] for row in episodes(first)["train-0003"]] == ["terminated", "error"] * 4
 
 
-def test_p25_a_rank_with_no_share_follows_the_loss_scale(by_rank):
+def test_a_rank_with_no_share_follows_the_loss_scale(by_rank):
     first, second = (rank["float16"] for rank in by_rank)
     assert first["gradients"] and torch.equal(flat(first["weights"]), flat(second["weights"]))
 

@@ -90,7 +90,7 @@ def assert_same_run(folder, expected):
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
-def test_p22_killed_and_resumed_it_is_the_unbroken_run_bit_for_bit(unbroken, tiny_model, tmp_path, moment):
+def test_killed_and_resumed_it_is_the_unbroken_run_bit_for_bit(unbroken, tiny_model, tmp_path, moment):
     status, _ = forked(
         small_run_args(tiny_model, tmp_path / "runs", OPTIONS), MOMENTS[moment], tmp_path / "log"
     )

@@ -77,7 +77,7 @@ def test_a_lightning_logger_gets_one_row_an_epoch(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-def test_p29_no_held_out_webshop_product_is_trained_on(tiny_model, tmp_path, seed):
+def test_no_held_out_webshop_product_is_trained_on(tiny_model, tmp_path, seed):
     options = {
         "seed_everything": seed,
         "trainer.max_epochs": 2,

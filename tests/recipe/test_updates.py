@@ -12,6 +12,7 @@ from datamodules.hooks import RolloutCallback
 from tests.support.runs import overlay, small_run
 
 ONLY_RL = {"phases.sft_epochs": 0, "phases.critic_warmup_epochs": 0, "trainer.max_epochs": 2}
+ONLY_RL["data.env"] = "tests.support.stopping.Restless"  # its rewards differ, even for an untrained model
 
 
 class Minibatches(Callback):
@@ -65,7 +66,7 @@ class SpoilOneGradient(Callback):
                 weight.grad = torch.full_like(weight, torch.nan)
 
 
-def test_p18_a_non_finite_gradient_changes_nothing_and_is_reported(tiny_model, tmp_path):
+def test_a_non_finite_gradient_changes_nothing_and_is_reported(tiny_model, tmp_path):
     with pytest.warns(UserWarning, match="gradient was not finite"):
         run = small_run(
             tiny_model, tmp_path, {**ONLY_RL, "trainer.callbacks+": f"{__name__}.SpoilOneGradient"}
@@ -76,7 +77,7 @@ def test_p18_a_non_finite_gradient_changes_nothing_and_is_reported(tiny_model, t
     assert steps_taken(run) == [{3}, {3}]
 
 
-def test_p16_groups_with_equal_returns_are_counted_and_teach_nothing(tiny_model, tmp_path):
+def test_groups_with_equal_returns_are_counted_and_teach_nothing(tiny_model, tmp_path):
     options = {**overlay("grpo"), **ONLY_RL, "data.group_size": 2, "data.episodes_per_epoch": 64}
     run = small_run(tiny_model, tmp_path, {**options, "data.env": "tests.support.envs.Forks"})
     episodes = run.episodes("train-0000")

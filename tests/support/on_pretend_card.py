@@ -45,6 +45,7 @@ def main(folder):
     }
     options |= {"model.base_model": source, "model.critic_layers": 1, "model.sft_lr": 3e-3, "data.demos": 8}
     options |= {"trainer.default_root_dir": str(folder), "data.max_context_tokens": 128}
+    options |= {"data.env": "tests.support.stopping.Restless"}  # its rewards always differ
     args = ["fit", f"--config={ROOT}/configs/webshop.yaml", *flags(options)]
     with warnings.catch_warnings(record=True, action="always") as warned:
         whole = Run(args)
@@ -68,7 +69,7 @@ def main(folder):
             min(whole.metric(f"{part}/grad_norm").values()) for part in ("sft", "policy", "critic")
         ],
         "first_kl": whole.metric("kl/reference")[2],
-        "free_gib": [run.agent.planned_gib for run in (whole, resumed)],
+        "free_gib": [run.agent.sizing.free_gib for run in (whole, resumed)],
         "tested": len(tested.episodes("test")),
         "warnings": [str(warning.message) for warning in warned],
         "transfers_in_8_steps": transfers_in_8_steps(agent),

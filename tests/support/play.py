@@ -3,9 +3,9 @@
 from contextlib import nullcontext
 
 from datamodules.chat import Chat
-from datamodules.collector import Pacing, collect
-from datamodules.game import Rules, Task
-from datamodules.pool import EnvPool
+from datamodules.playing.collector import Pacing, collect
+from datamodules.playing.game import Rules, Task
+from datamodules.playing.pool import EnvPool
 from datamodules.replies import ReplyFormat
 from datamodules.sampling import Sample, SamplingSettings
 from tests.support.models import tiny_tokenizer

@@ -120,7 +120,7 @@ def test_any_text_costs_at_least_one_move(text):
 
 
 @pytest.mark.parametrize("action", ["", "pass", "Up", "Up || Down || Up"])
-def test_p28_idling_and_looping_pay_for_every_move_and_nothing_follows_the_end(action):
+def test_idling_and_looping_pay_for_every_move_and_nothing_follows_the_end(action):
     env = Sokoban(size=(3, 9))
     env.reset(seed=0)
     total, _, flags = run(env, lambda: action)
@@ -128,7 +128,7 @@ def test_p28_idling_and_looping_pay_for_every_move_and_nothing_follows_the_end(a
     assert env.step(env.expert())[1:4] == (0.0, False, True)
 
 
-def test_p29_no_room_with_its_targets_is_in_two_splits():
+def test_no_room_with_its_targets_is_in_two_splits():
     env, fixed_parts = Sokoban(size=5), str.maketrans("XP√S", "__OO")
     rooms = [
         {env.reset(seed=seed, options={"split": split})[0].translate(fixed_parts) for seed in range(150)}

@@ -205,6 +205,7 @@ def test_a_run_that_another_study_is_making_is_waited_for(bench, capsys):
 
 def test_a_run_that_diverges_counts_as_collapsed_and_is_not_tried_again(bench):
     options = {"model.lr": 1e30, "model.max_skipped_steps": 1, "phases.sft_epochs": 0}
+    options["data.env"] = "tests.support.envs.Forks"  # with no reward there would be no step to diverge by
     [row] = bench.sweep(options)
     assert (row["status"], row["collapsed"], row["val/return"]) == ("diverged", "1", "")
     assert bench.sweep(options)[0]["status"] == "diverged" and not bench.launched

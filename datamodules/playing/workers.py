@@ -50,7 +50,7 @@ class WorkerHost:
                 env={**os.environ, **WORKER_VARIABLES, "PYTHONPATH": os.pathsep.join(search_path)},
                 start_new_session=True,  # Ctrl-C is for the trainer, which then closes each environment
             )
-        self._control.send((sys.path, pickled))
+        self._control.send((sys.path, envs.__path__, pickled))
 
     def ask(self, *request: Any, channel: Connection | None = None) -> Any:
         with self._lock:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from datamodules.collector import derive_seed
-from datamodules.game import Game, Rules, Task
-from datamodules.pool import EnvPool
+from datamodules.playing.collector import derive_seed
+from datamodules.playing.game import Game, Rules, Task
+from datamodules.playing.pool import EnvPool
 from envs.base import FIRST_TEST_SEED, FIRST_TRAINING_SEED, Split
 
 FIRST_SEEDS: dict[Split, int] = {"val": 0, "test": FIRST_TEST_SEED, "train": FIRST_TRAINING_SEED}

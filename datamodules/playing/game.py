@@ -12,7 +12,7 @@ import torch
 
 from datamodules.chat import Chat
 from datamodules.episode import End, Episode, Turn
-from datamodules.pool import EnvPool
+from datamodules.playing.pool import EnvPool
 from datamodules.replies import ReplyFormat
 from envs.base import Info, Split, StepResult, checked_reset, checked_step
 from envs.errors import EnvFault, UserError, describe_fault

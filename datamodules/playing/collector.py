@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from datamodules.episode import Episode
-from datamodules.game import Game, Rules, Task
-from datamodules.pool import EnvPool
+from datamodules.playing.game import Game, Rules, Task
+from datamodules.playing.pool import EnvPool
 from datamodules.ranks import ALONE, Ranks
 from datamodules.sampling import ConcurrentSampler, Prompt, Sample, Sampler, SamplingSettings
 from envs.errors import UserError
@@ -125,7 +125,7 @@ class _Roster:
         by_rank = [iter(played) for played in self._ranks.exchange(self.episodes)]
         episodes = [next(by_rank[owner]) for owner in self._owners]
         failed = [episode for episode in episodes if episode.end == "error"]
-        _limit_failures(failed, len(episodes), self.pacing.max_failure_rate)
+        judge_failures(episodes, self.pacing)
         for member in sorted({episode.env for episode in failed if episode.env}):
             own = [episode for episode in episodes if episode.env == member]
             if len({episode.group for episode in own}) >= MIN_TASKS_TO_JUDGE_A_MEMBER:
@@ -174,6 +174,11 @@ def next_prompt(game: Game) -> Prompt:
 def describe_failure(episode: Episode) -> str:
     """Quoted, because an environment's text may hold terminal escapes."""
     return f"On task {episode.task!r}: {episode.error!r}"
+
+
+def judge_failures(episodes: list[Episode], pacing: Pacing) -> None:
+    failed = [episode for episode in episodes if episode.end == "error"]
+    _limit_failures(failed, len(episodes), pacing.max_failure_rate)
 
 
 def _limit_failures(failed: list[Episode], total: int, rate: float, whose: str = "") -> None:

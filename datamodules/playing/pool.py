@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from datamodules.workers import WorkerEnv, WorkerHost
+from datamodules.playing.workers import WorkerEnv, WorkerHost
 from envs.base import Traits, traits_of
 from envs.errors import EnvFault, UserError, describe_fault
 
@@ -47,6 +47,10 @@ class EnvPool:
         self._episodes: Counter[int] = Counter()
         self._host: WorkerHost | None = None
         self._threads: ThreadPoolExecutor | None = None
+
+    @property
+    def in_process(self) -> bool:
+        return self._workers == 0
 
     def traits(self) -> Traits:
         """Makes the first instance, which checks the environment's arguments."""

@@ -1,0 +1,1 @@
+"""Which tasks are played, how, and in which processes."""

@@ -1,0 +1,91 @@
+"""The algorithm's choices, as one value that is valid as a whole."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from envs.errors import UserError
+from modules.algorithm.credit import ESTIMATORS, Credit
+from modules.algorithm.functions import Chosen, choose
+from modules.algorithm.objectives import Level, clipped_surrogate, reinforce
+
+OBJECTIVES: dict[str, Callable[..., Any]] = {"clip": clipped_surrogate, "reinforce": reinforce}
+_OFFERED = ("log_ratios", "logprobs", "advantages", "lengths", "clip")
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    level: Level = "turn"
+    clip: float = 0.2
+    loss_divisor: float | None = None
+    objective: str = "clip"
+    value_clip: float | None = None
+    entropy_coef: float = 0.0
+    importance_cap: float | None = None
+
+    @cached_property
+    def function(self) -> Chosen:
+        return choose("model.objective", self.objective, OBJECTIVES, _OFFERED)
+
+    def losses(
+        self, log_ratios: Tensor, logprobs: Tensor, advantages: Tensor, lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The objective's term for each unit, and whether it was clipped."""
+        inputs = {
+            "log_ratios": log_ratios,
+            "logprobs": logprobs,
+            "advantages": advantages,
+            "lengths": lengths,
+        }
+        given = self.function(**inputs, clip=self.clip)
+        losses, clipped = given if isinstance(given, tuple) else (given, torch.zeros_like(advantages))
+        if not isinstance(losses, Tensor) or losses.shape != advantages.shape:
+            raise UserError(
+                f"{self.function.label} must return one loss for each of the {len(advantages)} units, and "
+                f"gave {getattr(losses, 'shape', type(losses).__name__)}. The trainer does the averaging."
+            )
+        if logprobs.requires_grad and not losses.requires_grad:
+            raise UserError(
+                f"{self.function.label} gave losses with no gradient through log_ratios or logprobs."
+            )
+        return losses, clipped
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    loss: LossSettings = field(default_factory=LossSettings)
+    credit: Credit = field(default_factory=Credit)
+    measures_kl: bool = True
+    group_size: int = 1
+    passes: int = 1
+    critic_warmup_epochs: int = 0
+
+    def __post_init__(self) -> None:
+        objective, estimator = self.loss.function, self.credit.function
+        if "log_ratios" not in objective.wants and self.passes > 1:
+            raise UserError(
+                f"{objective.label} has no ratio to correct for data.passes={self.passes} over the same "
+                "episodes. Use one pass, or model.objective=clip."
+            )
+        if self.has_critic:
+            return
+        if self.group_size < 2 and estimator.function in ESTIMATORS.values():
+            raise UserError(
+                f"{estimator.label} compares episodes of one task, so data.group_size must be at least 2. "
+                f"configs/algorithms/{self.credit.estimator}.yaml sets all that it needs."
+            )
+        for setting, differs in {
+            "phases.critic_warmup_epochs=0": self.critic_warmup_epochs,
+            "model.value_clip=null": self.loss.value_clip,
+            "advantages.bootstrap_truncated=false": self.credit.bootstrap_truncated,
+        }.items():
+            if differs:
+                raise UserError(f"{estimator.label} has no critic. Set {setting}.")
+
+    @property
+    def has_critic(self) -> bool:
+        return self.credit.needs_critic

@@ -1,0 +1,58 @@
+"""From options to the Agent, the DataModule and the epoch's callbacks, for commands and scripts alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from datamodules import RolloutDataModule
+from envs.errors import UserError
+from modules import Agent
+from modules.algorithm.choices import Algorithm
+from modules.training.checkpoints import check_origin
+from recipe.callbacks import KL, Advantages, Phases
+
+SECTIONS: dict[str, Any] = {
+    "model": Agent,
+    "data": RolloutDataModule,
+    "phases": Phases,
+    "kl": KL,
+    "advantages": Advantages,
+}
+
+
+@dataclass(frozen=True)
+class Assembly:
+    model: Agent
+    data: RolloutDataModule
+    phases: Phases
+    kl: KL
+    advantages: Advantages
+
+    def go_on_from(
+        self, checkpoint: dict[str, Any], fitting: bool, max_epochs: int | None, in_its_folder: bool
+    ) -> None:
+        """Refuse a checkpoint that these options cannot take up, before any weights load."""
+        check_origin(checkpoint, self.model.options.base_model, self.model.shape(training=fitting))
+        if fitting and checkpoint["phase"] != "sft":
+            back_in_sft = self.phases.schedule.phase_at(checkpoint["epoch"] + 1) == "sft"
+            if back_in_sft and in_its_folder:
+                raise UserError("This run has left SFT, and this phases.sft_epochs would take it back there.")
+            progress = checkpoint.get(RolloutDataModule.__qualname__, {})
+            self.data.needs_demonstrations = back_in_sft or not progress.get("next_task")
+        if fitting and 0 <= (max_epochs or -1) <= checkpoint["epoch"]:
+            raise UserError(
+                f"ckpt_path has finished {checkpoint['epoch'] + 1} epochs, more than trainer.max_epochs="
+                f"{max_epochs}, which counts them too."
+            )
+
+
+def assemble(arguments: Mapping[str, Mapping[str, Any]]) -> Assembly:
+    """`arguments` has those of each section's class. Choices that make no algorithm together are refused."""
+    parts = Assembly(**{name: kind(**arguments[name]) for name, kind in SECTIONS.items()})
+    sizes = (
+        parts.data.options.group_size,
+        parts.data.options.passes,
+        parts.phases.schedule.critic_warmup_epochs,
+    )
+    parts.model.adopt(Algorithm(parts.model.loss_settings, parts.advantages.credit, parts.kl.track, *sizes))
+    return parts

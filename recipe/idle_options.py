@@ -1,0 +1,120 @@
+"""Names each option that the user set, and that the other options leave with nothing to do."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+
+from modules import LocalSampler
+from modules.model.loading import compute_dtype
+from recipe.arguments import read_config, typed_options
+from recipe.assemble import Assembly
+from recipe.commands.init import shipped_configs
+
+_POLICY_IN_RL = (
+    "model.lr model.anneal_lr model.objective model.clip model.entropy_coef model.stop_kl model.loss_divisor "
+    "model.importance_cap kl.coef kl.target kl.placement kl.warn_above"
+)
+_AFTER_SFT = (
+    "model.level model.critic_lr model.value_clip data.episodes_per_epoch data.group_size data.passes "
+    "data.strategy advantages.estimator advantages.gamma advantages.lam advantages.whiten"
+)
+
+
+def warn_of_idle_options(
+    parts: Assembly, max_epochs: int | None, device: torch.device, chosen: set[str]
+) -> None:
+    for names, reason in _idle(parts, max_epochs, device):
+        named = [name for name in names.split() if any(f"{one}.".startswith(f"{name}.") for one in chosen)]
+        if named:
+            chosen = {one for one in chosen if not any(f"{one}.".startswith(f"{name}.") for name in named)}
+            rank_zero_warn(f"{', '.join(named)} {'has' if len(named) == 1 else 'have'} no effect: {reason}.")
+
+
+def chosen_options(args: list[str], changed: Mapping[str, Any]) -> set[str]:
+    """What the user set. `changed` has the options that differ from their defaults.
+
+    A shipped config serves every algorithm, so only its edits count. A saved one lists every option, so only
+    those in `changed` do.
+    """
+    chosen = set()
+    for name, value in typed_options(args):
+        if name != "config":
+            chosen.add(name.removesuffix("+"))
+        elif (path := Path(value).expanduser()).is_file():
+            own = read_config(path)
+            shipped = [
+                read_config(file) for file in shipped_configs().rglob("*.yaml") if file.name == path.name
+            ]
+            for option, setting in own.items():
+                as_shipped = any(option in config and config[option] == setting for config in shipped)
+                if as_shipped or setting is None:
+                    chosen.discard(option)
+                elif "format" not in own or option in changed:
+                    chosen.add(option)
+    # A section may be given whole, as a dict or as a file.
+    return chosen | {option for option in changed if option.partition(".")[0] in chosen}
+
+
+def _idle(parts: Assembly, max_epochs: int | None, device: torch.device) -> Iterator[tuple[str, str]]:
+    model, data, schedule = parts.model.options, parts.data.options, parts.phases.schedule
+    algorithm = parts.model.algorithm
+    estimator, objective = algorithm.credit.function, algorithm.loss.function
+    last_phase = schedule.phase_at(max_epochs - 1) if max_epochs and max_epochs > 0 else "rl"
+    is_local = isinstance(model.sampler, LocalSampler)
+    yield "trainer.gradient_clip_algorithm", "gradients are clipped by their norm, to model.max_grad_norm"
+    yield (
+        "trainer.reload_dataloaders_every_n_epochs trainer.use_distributed_sampler trainer.sync_batchnorm "
+        "trainer.limit_predict_batches",
+        "this recipe has no use for it",
+    )
+    if not schedule.sft_epochs:
+        yield "data.demos model.sft_lr data.sft_minibatch_size", "phases.sft_epochs=0, so there is no SFT"
+    if last_phase == "sft":
+        yield f"{_POLICY_IN_RL} {_AFTER_SFT}", f"trainer.max_epochs={max_epochs} ends the run with SFT"
+    if last_phase == "critic_warmup":
+        yield _POLICY_IN_RL, f"trainer.max_epochs={max_epochs} ends the run before RL"
+    if "lam" not in estimator.wants:
+        yield "advantages.lam", f"{estimator.label} takes no λ"
+    if "gamma" not in estimator.wants and not algorithm.has_critic:
+        yield "advantages.gamma", f"{estimator.label} does not discount"
+    if "final_values" not in estimator.wants:
+        yield "advantages.bootstrap_truncated", f"{estimator.label} takes no final values"
+    if not algorithm.has_critic:
+        yield "model.critic_lr model.critic_layers", f"{estimator.label} has no critic"
+    if "clip" not in objective.wants:
+        yield "model.clip", f"{objective.label} does not clip"
+    if data.passes == 1 and data.minibatch_size >= data.episodes_per_epoch:
+        yield (
+            "model.clip model.stop_kl model.value_clip",
+            "an epoch has only one step, at which nothing has moved",
+        )
+    if not parts.kl.coef:
+        yield "kl.placement", "kl.coef=0"
+    if not parts.kl.track:
+        yield "kl.warn_above", "kl.track=false"
+    if model.adapter:
+        yield "model.lora_rank model.lora_alpha model.lora_targets", "model.adapter brings its own"
+    if is_local and compute_dtype(model.dtype, device) == torch.float32:
+        yield "model.importance_cap model.sampler_gap_warning", "in float32 the local sampler is the trainer"
+    if is_local and device.type != "cuda":
+        yield "model.sampler.cuda_graphs", "there is no card"
+    if data.reply_format == "plain":
+        yield "data.action_tag data.format_penalty", "data.reply_format=plain has no tags"
+    if not data.val_episodes:
+        validation = "data.val_env data.val_temperature data.val_group_size trainer.check_val_every_n_epoch"
+        yield validation, "data.val_episodes=0"
+    if parts.data.train_pool.in_process and parts.data.val_pool.in_process:
+        yield (
+            "data.env_timeout data.env_lifetime",
+            "the environment runs in this process; see data.env_workers",
+        )
+    if model.quantization == "none" and model.dequantized_gib:
+        yield "model.dequantized_gib", "model.quantization=none"
+    for name in data.chat_template_kwargs or ():
+        tokenizer = parts.model.tokenizer
+        if name not in str(tokenizer.chat_template) + str(inspect.signature(tokenizer.apply_chat_template)):
+            yield "data.chat_template_kwargs", f"the chat template never reads {name}"
