@@ -8,10 +8,10 @@ from typing import Any
 from jsonargparse import auto_cli
 
 from datamodules.chat import Chat
+from datamodules.chat.replies import ReplyFormat
 from datamodules.playing.collector import Pacing, collect
 from datamodules.playing.game import Rules, Task
 from datamodules.playing.pool import EnvPool
-from datamodules.replies import ReplyFormat
 from datamodules.sampling import Prompt, Sample, SamplingSettings
 from modules.model.loading import load_tokenizer
 

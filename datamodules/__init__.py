@@ -6,7 +6,7 @@ from datamodules.playing.strategy import Epoch, Strategy
 from datamodules.released import keep_old_paths
 from datamodules.rollout import RolloutDataModule
 
-keep_old_paths(__name__, playing="collector game held_out pool workers")
+keep_old_paths(__name__, chat="replies", playing="collector game held_out pool workers")
 
 __all__ = [
     "Episode",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from datamodules.chat.template import REASONING_FIELDS
 from envs.errors import UserError
 
 MAX_FILE_BYTES = 2**31
@@ -24,6 +25,7 @@ class Conversation:
     unanswered: bool  # it closes with an observation, which has nothing to teach
     unweighted: bool  # it marks a reply as not to be trained on
     unread: bool  # it has tool calls, or a system prompt that is not used
+    reasonings: tuple[str, ...] = ()  # for each reply, what a field beside its content holds
 
 
 def read_conversations(path: Path, max_chars: int) -> list[Conversation]:
@@ -104,7 +106,15 @@ def _conversation(row: Any, place: str, max_chars: int) -> Conversation:
         system,
     )
     exchanges = list(zip(texts[::2], texts[1::2], strict=False))
-    return Conversation(place, system, exchanges, len(texts) % 2 == 1, unweighted, unread)
+    reasonings = tuple(_reasoning(reply, max_chars) for reply in listed[first + 1 :: 2])
+    return Conversation(place, system, exchanges, len(texts) % 2 == 1, unweighted, unread, reasonings)
+
+
+def _reasoning(reply: dict[str, Any], max_chars: int) -> str:
+    text = next(filter(None, map(reply.get, REASONING_FIELDS)), "")
+    if not isinstance(text, str) or len(text) > max_chars:
+        raise ValueError(f"a reply's reasoning must be text of at most {max_chars:,} characters")
+    return text
 
 
 def _message(message: Any, number: int, max_chars: int) -> tuple[Any, str]:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from datamodules.demo_file import read_conversations
+from datamodules.chat.replies import THINK_END
+from datamodules.demo_file import Conversation, read_conversations
 from datamodules.episode import Episode, Turn
 from datamodules.playing.collector import Pacing, Progress, play_tasks, require_some_play
 from datamodules.playing.game import Game, Rules, Task
@@ -41,12 +42,18 @@ def read_demos(path: Path, instructions: str, rules: Rules) -> list[Episode]:
     rows = read_conversations(path, rules.max_observation_chars)
     episodes = [Episode(task=f"{path.name}:{row.place}", group=group) for group, row in enumerate(rows)]
     for episode, row in zip(episodes, rows, strict=True):
-        _add_turns(episode, instructions if row.system is None else row.system, row.exchanges, rules)
+        _add_turns(episode, instructions if row.system is None else row.system, row, rules)
     require_some_play(episodes, rules)
     faults = {
         "end with a message that has no reply, which is left out": [row.unanswered for row in rows],
         'have "tool_calls" or a "system" outside their messages\' text, which is left out': [
             row.unread for row in rows
+        ],
+        "have reasoning, which is left out, because this template's prompt closes the think block. Set "
+        "data.chat_template_kwargs={enable_thinking: true} to train on it": [
+            not rules.chat.form.allows_reasoning
+            and (any(row.reasonings) or any(THINK_END in reply for _, reply in row.exchanges))
+            for row in rows
         ],
         "mark a reply as not for training, which is trained on all the same": [
             row.unweighted for row in rows
@@ -79,14 +86,14 @@ def _warn(episodes: list[Episode], faults: dict[str, list[bool]]) -> None:
             rank_zero_warn(f"{sum(found)} of {len(episodes)} demonstrations {fault}. The first is {first!r}.")
 
 
-def _add_turns(episode: Episode, system: str, exchanges: list[tuple[str, str]], rules: Rules) -> None:
-    for observation, reply in exchanges:
+def _add_turns(episode: Episode, system: str, row: Conversation, rules: Rules) -> None:
+    for (observation, reply), reasoning in zip(row.exchanges, row.reasonings, strict=True):
         context_ids = rules.chat.context_ids(system, episode.turns, observation)
-        reply_ids = rules.chat.reply_ids(reply)
+        reply_ids = rules.chat.reply_ids(reply, reasoning)
         if len(context_ids) + len(reply_ids) > rules.max_context_tokens:
             episode.end, episode.hit_context_limit = "truncated", True
             return
         action = rules.reply_format.parse(reply)
-        episode.turns.append(
+        episode.add(
             Turn(observation, reply, action or "", 0.0, context_ids, reply_ids, malformed=action is None)
         )

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from datamodules.token_ids import StoredAsExtension
 from envs.base import Split
 
 Phase = Literal["sft", "critic_warmup", "rl"]
@@ -29,8 +30,8 @@ class Turn:
     reply: str
     action: str
     reward: float
-    context_ids: list[int]
-    reply_ids: list[int]
+    context_ids: list[int] = StoredAsExtension()  # type: ignore[assignment]  # noqa: RUF009
+    reply_ids: list[int]  # type: ignore[misc]
     malformed: bool = False
     # One entry per reply token.
     sampled_logprobs: Tensor = field(default_factory=_unset)
@@ -43,6 +44,7 @@ class Turn:
     advantages: Tensor = field(default_factory=_unset)
     loss_advantages: Tensor = field(default_factory=_unset)  # whitened, if that is asked for
     importance_weights: Tensor = field(default_factory=_unset)  # only for a sampler that is not the trainer
+    cut_in_reasoning: bool = False  # one kind of malformed
 
 
 @dataclass(eq=False)
@@ -62,6 +64,12 @@ class Episode:
     final_context_ids: list[int] | None = None
     final_value: float = 0.0
     policy_version: int | None = None  # optimiser steps that the policy which played had taken
+
+    def add(self, turn: Turn) -> None:
+        """Its prompt is stored as what it adds to the turn before, so memory follows distinct tokens."""
+        if self.turns:
+            vars(turn)["_extension"] = vars(turn)["_extension"].after(vars(self.turns[-1])["_extension"])
+        self.turns.append(turn)
 
     @property
     def total_reward(self) -> float:

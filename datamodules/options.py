@@ -1,17 +1,18 @@
 """The `data` options, and the parts that they make."""
 
+import datetime
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
 
 from datamodules.chat import Chat
+from datamodules.chat.replies import ReplyFormat
 from datamodules.checks import require_fraction, require_non_negative, require_positive
 from datamodules.playing.collector import Pacing
 from datamodules.playing.game import MAX_OBSERVATION_CHARS, RewardDensity, Rules
 from datamodules.playing.pool import EnvFactory, EnvPool
 from datamodules.playing.strategy import Strategy
-from datamodules.replies import ReplyFormat
 from envs.errors import UserError
 
 
@@ -39,7 +40,7 @@ class DataOptions:
         system_prompt: Replaces the environment's own instructions.
         reply_format: `plain`: the reply is the action. `tagged`: reasoning, then the action in tags.
         action_tag: The tag's name in the tagged format.
-        format_penalty: Subtracted from a turn's reward when a tagged reply holds no action.
+        format_penalty: Subtracted from a turn's reward when a reply holds no action.
         context_penalty: Subtracted from the last turn's reward when the context limit ends an episode.
         reward_density: What training episodes are paid. `per_turn`: the environment's rewards as they come.
             `final`: their sum, on the last turn. `success`: only 1 on the last turn of a success.
@@ -57,6 +58,8 @@ class DataOptions:
             being tokenised. A longer message in a file of demonstrations is refused.
         val_group_size: Times that each held-out task is played. Above 1, `validate` and `test` give pass@k.
         strategy: How an epoch's episodes are chosen and played: a subclass of `datamodules.Strategy`.
+        date: The day that a chat template takes for today, such as 2026-01-31. Null is the day on which the
+            run began.
     """
 
     env: EnvFactory
@@ -92,6 +95,7 @@ class DataOptions:
     max_observation_chars: int = MAX_OBSERVATION_CHARS
     val_group_size: int = 1
     strategy: Strategy | None = None
+    date: str | None = None
 
     def __post_init__(self) -> None:
         require_positive(
@@ -138,6 +142,12 @@ class DataOptions:
         if "" in (self.stop_strings or []):
             raise UserError("data.stop_strings holds an empty string, which would end every reply at once.")
 
+    def today(self) -> datetime.date:
+        try:
+            return datetime.date.fromisoformat(self.date) if self.date else datetime.date.today()
+        except ValueError as error:
+            raise UserError(f"data.date must look like 2026-01-31, not {self.date}.") from error
+
     def pool(self, env: EnvFactory) -> EnvPool:
         return EnvPool(env, self.env_workers, self.env_timeout, self.env_lifetime)
 
@@ -145,8 +155,15 @@ class DataOptions:
         return Pacing(self.parallel_episodes, self.overlap_steps, self.max_failure_rate)
 
     def rules(self, tokenizer: PreTrainedTokenizerBase) -> Rules:
+        chat = Chat(tokenizer, self.history_turns, self.chat_template_kwargs, self.today())
+        for stop in (stop for stop in self.stop_strings or () if stop in chat.form.head):
+            raise UserError(
+                f"data.stop_strings has {stop!r}, and this chat template begins a reply with "
+                f"{chat.form.head!r}, so every reply would stop before its action. Remove it, or turn "
+                "thinking off in data.chat_template_kwargs."
+            )
         return Rules(
-            Chat(tokenizer, self.history_turns, self.chat_template_kwargs),
+            chat,
             ReplyFormat(self.reply_format, self.action_tag),
             self.max_turns,
             self.max_reply_tokens,

@@ -60,6 +60,7 @@ class RolloutDataModule(LightningDataModule):
         self.val_temperature = (
             options.temperature if options.val_temperature is None else options.val_temperature
         )
+        self._date_is_chosen, options.date = bool(options.date), options.today().isoformat()
         self.train_pool = options.pool(options.env)
         self.val_pool = options.pool(options.val_env) if options.val_env else self.train_pool
         self.pacing, self._strategy = options.pacing(), options.strategy or Strategy()
@@ -143,11 +144,16 @@ class RolloutDataModule(LightningDataModule):
         kind = type(self._strategy).__qualname__
         return {
             "seed": self.seed,
+            "date": self.options.date,
             "next_task": self._next_task,
             "strategy": {kind: self._strategy.state_dict()},
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._date_is_chosen and state_dict.get("date", self.options.date) != self.options.date:
+            self.options.date = state_dict["date"]
+            self.rules = self.rules_for(self._policy.tokenizer)
+            self.follow(self.schedule)
         if self._trainer.state.fn != "fit":
             return
         self._next_task = state_dict.get("next_task")

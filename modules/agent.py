@@ -21,6 +21,7 @@ from modules.algorithm.choices import Algorithm
 from modules.algorithm.credit import Credit
 from modules.blueprint import Blueprint
 from modules.model.critic import ValueHead
+from modules.model.suitability import warn_of_long_context, warn_of_untrained_token
 from modules.options import AgentOptions
 from modules.samplers import PolicySampler, SamplerSetup
 from modules.saved_state import SavedState
@@ -159,6 +160,7 @@ class Agent(LightningModule):
             raise UserError("Set model.dtype in place of trainer.precision, which would round the adapters.")
         self.context_tokens = getattr(data, "max_context_tokens", None)
         self.parallel_episodes = getattr(data, "episodes_in_play", None)
+        warn_of_long_context(self.blueprint.config.get_text_config(), self.context_tokens)
         fitting = stage == "fit"
         advantages = epoch_step(trainer, "advantages", fitting and not listeners(trainer, "on_rewards_final"))
         if fitting:
@@ -173,6 +175,11 @@ class Agent(LightningModule):
             self.adopt(algorithm, algorithm.has_critic if advantages else self.has_critic)
         elif advantages:
             self.has_critic = advantages.needs_critic
+
+    def on_fit_start(self) -> None:
+        end_of_turn = self.trainer.datamodule.rules.chat.end_of_turn  # type: ignore[attr-defined]
+        head = self.backbone.causal_lm.get_output_embeddings()
+        warn_of_untrained_token(head, end_of_turn, self.tokenizer.decode(end_of_turn))
 
     def on_train_start(self) -> None:
         self.learner.scores_reference = self.algorithm.measures_kl

@@ -12,6 +12,7 @@ from envs.errors import UserError
 from modules.model import loading
 from modules.model.architecture import path_of
 from modules.model.backbone import Backbone
+from modules.model.suitability import check_vocabulary
 from modules.options import AgentOptions
 from modules.path_check import describe_path, settle_path
 from modules.training.checkpoints import CRITIC_SHAPE
@@ -34,7 +35,12 @@ class Blueprint:
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         _ = self.config  # its errors are the clearer ones
-        return loading.load_tokenizer(self._options.base_model, self._options.trust_remote_code)
+        options = self._options
+        tokenizer = loading.load_tokenizer(options.base_model, options.trust_remote_code)
+        if options.adapter and self.start:  # likewise
+            tokenizer = loading.load_adapters_tokenizer(options.adapter, tokenizer, options.trust_remote_code)
+        check_vocabulary(tokenizer, self.config.get_text_config().vocab_size)
+        return tokenizer
 
     @cached_property
     def start(self) -> tuple[str | None, LoraConfig]:

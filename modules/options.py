@@ -25,7 +25,8 @@ class AgentOptions:
         adapter: A LoRA adapter to start from. Its own rank, alpha and targets are used.
         lora_rank: Rank of each adapter.
         lora_alpha: LoRA's scale, times the rank; null is twice the rank.
-        lora_targets: Names of the layers to adapt; null is every linear layer but the LM head.
+        lora_targets: Names of the layers to adapt; null is every linear layer but the LM head, for which
+            `all-linear` may stand in a list.
         critic_layers: The critic runs the first N blocks; null is all.
         level: The unit of ratio, clip and value.
         objective: `clip` is PPO's clipped ratio times the advantage; `reinforce` is the log-prob times it.

@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +138,8 @@ class RecipeCLI(LightningCLI):
             )
         self._require_objects(options)
         parser = self._parser(self.subcommand)
+        stored = (self._checkpoint or {}).get(RolloutDataModule.__qualname__, {})
+        options.data.date = options.data.date or stored.get("date") or date.today().isoformat()
         options.code_folders = folders_in_use(self._code_folders, options.as_dict())
         saved_config = parser.dump(options, skip_unset=False)  # null is a choice too
         self._resumption.check(yaml.safe_load(saved_config))

@@ -30,7 +30,13 @@ def run_of(checkpoint: Path) -> Path | None:
 def changed_options(folder: Path, config: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The run's value and the new one. An option that is newer than the run counts as unchanged."""
     before, after = read_config(folder / CONFIG), flatten(config)
-    shared = [name for name in after if name in before and name not in ("ckpt_path", "code_folders")]
+    shared = [
+        name
+        for name in after
+        if name in before
+        and name not in ("ckpt_path", "code_folders")
+        and (name != "data.date" or before[name])
+    ]
     return {name: (before[name], after[name]) for name in shared if before[name] != after[name]}
 
 

@@ -103,7 +103,7 @@ def _idle(parts: Assembly, max_epochs: int | None, device: torch.device) -> Iter
     if is_local and device.type != "cuda":
         yield "model.sampler.cuda_graphs", "there is no card"
     if data.reply_format == "plain":
-        yield "data.action_tag data.format_penalty", "data.reply_format=plain has no tags"
+        yield "data.action_tag", "data.reply_format=plain has no tags"
     if not data.val_episodes:
         validation = "data.val_env data.val_temperature data.val_group_size trainer.check_val_every_n_epoch"
         yield validation, "data.val_episodes=0"

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import torch
 
 from datamodules.chat import Chat
+from datamodules.chat.replies import ReplyFormat
 from datamodules.episode import End, Episode, Turn
 from datamodules.playing.pool import EnvPool
-from datamodules.replies import ReplyFormat
 from envs.base import Info, Split, StepResult, checked_reset, checked_step
 from envs.errors import EnvFault, UserError, describe_fault
 
@@ -52,6 +52,13 @@ class Rules:
         own = env_prompt if self.system_prompt is None else self.system_prompt
         return "\n\n".join(part for part in (own, self.reply_format.instructions) if part)
 
+    def action_in(self, reply_ids: list[int], demonstrated: str | None = None) -> tuple[str | None, bool]:
+        """The action, or None for a malformed reply; and whether the reply ended in its reasoning."""
+        if demonstrated is not None:  # a tokenizer may not give every text back
+            return self.reply_format.parse(demonstrated), False
+        parsed = self.chat.parse(reply_ids)
+        return None if parsed.is_cut else self.reply_format.parse(parsed.answer), parsed.is_cut
+
     def leaves_room(self, context_ids: list[int]) -> bool:
         return len(context_ids) + self.max_reply_tokens <= self.max_context_tokens
 
@@ -76,8 +83,8 @@ class Game:
     def play(self, reply_ids: list[int], logprobs: list[float], reply: str | None = None) -> None:
         """Begin one turn. `reply` is the text, where it is known exactly."""
         rules = self.rules
+        action, is_cut = rules.action_in(reply_ids, reply)
         reply = rules.chat.reply_text(reply_ids) if reply is None else reply
-        action = rules.reply_format.parse(reply)
         turn = Turn(
             observation=self.observation,
             reply=reply,
@@ -87,8 +94,9 @@ class Game:
             reply_ids=reply_ids,
             malformed=action is None,
             sampled_logprobs=torch.tensor(logprobs),
+            cut_in_reasoning=is_cut,
         )
-        self.episode.turns.append(turn)
+        self.episode.add(turn)
         self.env_call = self._pool.submit(partial(self.env.step, turn.action))
         self._pending = partial(self._after_step, self.env_call.result)
 

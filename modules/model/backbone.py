@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -201,8 +201,11 @@ class Backbone(nn.Module):
 
     def _load_policy(self, source: str) -> None:
         try:
+            self._refuse_other_base_weights(source)
             with warnings.catch_warnings(action="ignore"):  # peft's list of keys; one is named below
                 loaded = self.model.load_adapter(source, POLICY, is_trainable=True)
+        except UserError:
+            raise
         except (RuntimeError, OSError, ValueError) as error:
             reason = " ".join(str(error).split("\n")[:2])
             raise UserError(
@@ -211,6 +214,19 @@ class Backbone(nn.Module):
         for fault, keys in (("it lacks", loaded.missing_keys), ("no layer takes", loaded.unexpected_keys)):
             if keys:
                 raise UserError(f"model.adapter={source} does not fit this base model: {fault} {keys[0]}.")
+
+    def _refuse_other_base_weights(self, source: str) -> None:
+        own = self.model.state_dict()
+        for name, weight in load_peft_weights(source, device="cpu").items():
+            # peft saves an adapted or resized embedding whole, and would load it over the base's.
+            if "lora_" in name or name not in own:
+                continue
+            base = own[name].cpu().float()
+            if base.shape != weight.shape or not torch.allclose(weight.float(), base, rtol=2**-7, atol=1e-6):
+                raise UserError(
+                    f"model.adapter={source} brings its own {name}, which is not the base's. Merge it into "
+                    "its base, and use that as model.base_model."
+                )
 
     def _add_adapter(self, adapter: str, blocks: int) -> None:
         skipped = tuple(f"{self._blocks_name}.{i}." for i in range(blocks, self.config.num_hidden_layers))

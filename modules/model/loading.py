@@ -26,8 +26,11 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.utils import cached_file, has_file
 
 from envs.errors import UserError
+from modules.model.suitability import check_adapter
 from modules.model.tiny_model import TINY_MODEL, tiny_model_folder
 
 Quantization = Literal["nf4", "none"]
@@ -53,7 +56,7 @@ def _locating(option: str, name: str) -> Iterator[str]:
     path = Path(name).expanduser()
     try:
         yield source_of(name)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         hint = (
             "" if path.is_dir() else " It is not a folder here, so it was looked up on the Hugging Face Hub."
         )
@@ -73,22 +76,34 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
         return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
 
 
+def load_adapters_tokenizer(
+    name: str, base: PreTrainedTokenizerBase, trust_remote_code: bool
+) -> PreTrainedTokenizerBase:
+    """The adapter was trained with the tokenizer and the template beside it, where it has any."""
+    with _locating("model.adapter", name) as source:
+        own, usual_template = base, base.chat_template
+        if has_file(source, "tokenizer.json"):
+            own = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+            own.name_or_path = base.name_or_path  # where the generation config is
+            own.chat_template = own.chat_template or usual_template
+        elif has_file(source, "chat_template.jinja"):
+            own.chat_template = Path(str(cached_file(source, "chat_template.jinja"))).read_text(
+                encoding="utf-8"
+            )
+        elif has_file(source, "tokenizer_config.json"):
+            own.chat_template = get_tokenizer_config(source).get("chat_template", usual_template)
+    if own.chat_template != usual_template:
+        rank_zero_warn(f"model.adapter={name} has a chat template of its own, which this run uses.")
+    return own
+
+
 def load_adapter_config(name: str) -> tuple[str, LoraConfig]:
     """Where the adapter is, and its settings."""
     with _locating("model.adapter", name) as source:
         config = PeftConfig.from_pretrained(source)
-    if (
-        not isinstance(config, LoraConfig)
-        or config.modules_to_save
-        or config.trainable_token_indices
-        or config.bias != "none"
-    ):
-        raise UserError(f"model.adapter={name} must be a LoRA adapter that trains no weights of the base.")
-    if config.target_parameters:
-        raise UserError(
-            f"model.adapter={name} adapts fused experts (target_parameters), where peft allows only one "
-            "adapter. Merge it into its base, and use that as model.base_model."
-        )
+    check_adapter(name, config)
+    assert isinstance(config, LoraConfig)
+    config.init_lora_weights, config.eva_config = True, None  # its weights replace whatever is drawn
     return source, config
 
 
@@ -109,7 +124,11 @@ def skeleton(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTr
 
 def check_lora_targets(config: PreTrainedConfig, targets: list[str], trust_remote_code: bool) -> None:
     layers = [f".{name}" for name, _ in skeleton(config, trust_remote_code).named_modules()]
-    unknown = [target for target in targets if not any(layer.endswith(f".{target}") for layer in layers)]
+    unknown = [
+        target
+        for target in targets
+        if target != "all-linear" and not any(layer.endswith(f".{target}") for layer in layers)
+    ]
     if unknown == targets:
         raise UserError(f"model.lora_targets does not fit this base model: it has no layer {unknown[0]!r}.")
     if unknown:
@@ -123,8 +142,8 @@ def load_base(
     device: torch.device,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
-    options = {}
-    if quantization == "nf4":
+    config, options = load_config(name, trust_remote_code), {}
+    if quantization == "nf4" and not getattr(config, "quantization_config", None):  # or it stays as stored
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -132,19 +151,25 @@ def load_base(
             bnb_4bit_compute_dtype=dtype,
         )
     with _locating("model.base_model", name) as source:
-        model = model_class(load_config(name, trust_remote_code)).from_pretrained(
+        model, report = model_class(config).from_pretrained(
             source,
             dtype=dtype,
             device_map={"": device},
             trust_remote_code=trust_remote_code,
             use_kernels=False,  # or a card gets kernels from the hub, some of which have no backward pass
+            output_loading_info=True,
             **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"model.base_model={name} lacks the weight {missing[0]}, which would be drawn at random."
         )
     model.generation_config = GenerationConfig()  # a model's own top-k or penalty must not shape rollouts
     for layer in model.modules():
         if isinstance(layer, bnb.nn.Linear4bit):
             # Or the first pass in eval mode repacks the weights into a form that passes no gradient.
             layer.support_avx512bf16_for_cpu = False
+            layer.compute_dtype = dtype  # over that of a base which is stored in 4 bits
     return model
 
 

@@ -29,16 +29,18 @@ def for_text_layers(lora: LoraConfig, base: PreTrainedModel) -> LoraConfig:
     lora, prefix = copy.deepcopy(lora), text_decoder(base)[0]
     is_composite = base.config.get_text_config() is not base.config
     is_mamba = base.config.model_type in _MAMBA_TYPES
-    if not (is_composite or is_mamba or any("experts" in name for name, _ in base.named_modules())):
+    listed = {lora.target_modules} if isinstance(lora.target_modules, str) else set(lora.target_modules or ())
+    adds_to_all = "all-linear" in listed and not isinstance(lora.target_modules, str)
+    if not (
+        is_composite or is_mamba or adds_to_all or any("experts" in name for name, _ in base.named_modules())
+    ):
         return lora
     head = base.get_output_embeddings()
     names = []
     for name, layer in base.named_modules():
-        if lora.target_modules == "all-linear":
-            wanted = isinstance(layer, nn.Linear | Conv1D) and layer is not head
-            wanted = wanted and not (is_mamba and name.endswith(_MAMBA_LAYERS))
-        else:
-            wanted = any(f".{name}".endswith(f".{target}") for target in lora.target_modules or ())
+        wanted = any(f".{name}".endswith(f".{target}") for target in listed)
+        if "all-linear" in listed and isinstance(layer, nn.Linear | Conv1D) and layer is not head:
+            wanted = wanted or not (is_mamba and name.endswith(_MAMBA_LAYERS))
         if wanted and (name.startswith(f"{prefix}.") or layer is head):
             names.append(re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)))
     if not names:

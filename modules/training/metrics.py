@@ -71,6 +71,7 @@ class EpochMetrics:
             "turns": [len(episode.turns) for episode in played],
             "reply_tokens": [len(turn.reply_ids) for turn in turns],
             "malformed": [turn.malformed for turn in turns],
+            "cut_in_reasoning": [turn.cut_in_reasoning for turn in turns],
         }
         if played:  # for intervals
             by_task = _task_returns(played)

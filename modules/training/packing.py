@@ -1,11 +1,11 @@
 """Packs token sequences into prefix trees, so that each distinct prefix runs once."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from datamodules.token_ids import shared_prefix
 from modules.model.attention import Run
 
 # Attention copies each branch's keys, the shared ones too. A pack holds this many a token of budget.
@@ -46,14 +46,6 @@ class Pack:
         for member, span in spans.items():
             self.members.append(member)
             self.read_indices += self._path[len(span.token_ids) - span.reads : len(span.token_ids)].tolist()
-
-
-def shared_prefix(first: list[int], second: list[int]) -> int:
-    """How many leading tokens two sequences have in common."""
-    shorter = min(len(first), len(second))
-    if first[:shorter] == second[:shorter]:
-        return shorter
-    return bisect_left(range(shorter), True, key=lambda last: first[: last + 1] != second[: last + 1])
 
 
 def pack_spans(spans: Sequence[Span], budget: int, trees: bool = True) -> list[Pack]:

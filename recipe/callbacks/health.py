@@ -23,6 +23,16 @@ class Sign:
     epochs: int = 1
 
 
+def _cut_in_reasoning(split: str) -> Sign:
+    return Sign(
+        f"{split}/cut_in_reasoning",
+        lambda row: row[f"{split}/cut_in_reasoning"] > 0.2,
+        "many replies end before their reasoning does, and so hold no action",
+        "Raise data.max_reply_tokens, or turn thinking off in data.chat_template_kwargs. If they are short, "
+        "SFT must teach the model to close its think block.",
+    )
+
+
 SIGNS = (
     Sign(
         "policy/clip_fraction",
@@ -58,6 +68,7 @@ SIGNS = (
         "Raise data.temperature or data.group_size, or use an estimator with a critic.",
         epochs=3,
     ),
+    *map(_cut_in_reasoning, ("train", "val", "test")),
     Sign(
         "train/malformed",
         lambda row: row["train/malformed"] > 0.5,

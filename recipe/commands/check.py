@@ -16,6 +16,7 @@ from envs.errors import UserError, printable
 from modules import VLLMSampler, VLLMServerSampler
 from modules.memory import CUDA_CONTEXT_GIB, GIB, estimate_memory
 from modules.model.architecture import path_of
+from modules.model.suitability import positions_of
 from recipe.commands.probe import IDLE_ACTION, Findings, Probe, compare_splits
 from recipe.commands.setup import Setup
 
@@ -102,7 +103,7 @@ def _lengths(episodes: list[Episode], rules: Rules, config: PreTrainedConfig, fi
         (findings.ok if max(replies) <= rules.max_reply_tokens else findings.warn)(
             f"The longest reply has {max(replies)} tokens. data.max_reply_tokens is {rules.max_reply_tokens}."
         )
-    if limit > (positions := getattr(config, "max_position_embeddings", limit)):
+    if limit > (positions := positions_of(config) or limit):
         (findings.fault if max(longest) > positions else findings.warn)(
             f"The model was made for {positions} tokens, fewer than data.max_context_tokens={limit}."
         )

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -16,7 +15,7 @@ from jsonargparse import ArgumentParser
 from transformers import GenerationConfig
 
 from envs.errors import UserError
-from modules.merging import largest_logit_gap, merged_policy
+from modules.merging import save_merged
 from recipe.cli import RecipeCLI, quieten_libraries
 from recipe.commands.probe import Findings, Probe
 from recipe.commands.setup import Setup
@@ -103,13 +102,8 @@ def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None
     if merged_dtype is None:
         agent.save_adapter(folder)
     else:
-        agent.backbone.save_policy(folder / "adapter")
-        model = merged_policy(agent, folder / "adapter").to(merged_dtype)
-        shutil.rmtree(folder / "adapter")
-        model.generation_config = GenerationConfig(**prompt_format["generation"])
-        model.save_pretrained(folder)
-        agent.tokenizer.save_pretrained(folder)
-        gap = largest_logit_gap(agent, model.float(), prompt_ids)
+        generation = GenerationConfig(**prompt_format["generation"])
+        gap = save_merged(agent, folder, merged_dtype, generation, prompt_ids)
         print(f"On a first prompt, its logits are within {gap:.1g} of the adapter's.")
     header = {
         "base_model": agent.options.base_model,
@@ -150,6 +144,7 @@ def _prompt_format(setup: Setup) -> dict[str, Any]:
         "max_turns": rules.max_turns,
         "history_turns": chat.history_turns,
         "chat_template_kwargs": chat.template_kwargs,
+        "date": chat.today.isoformat(),
         "reply_format": rules.reply_format.kind,
         "action_tag": rules.reply_format.tag,
         "generation": {

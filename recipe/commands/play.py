@@ -9,6 +9,7 @@ from typing import Literal
 
 import torch
 
+from datamodules.chat import Chat
 from datamodules.checks import require_non_negative, require_positive
 from datamodules.demo_file import read_conversations
 from datamodules.episode import Episode
@@ -70,7 +71,7 @@ def play(
                 return
             pool.give_back(game.env, broken=game.episode.end == "error")
             if file and game.episode.trainable:
-                _append(file, game.episode, None if shown == usual_instructions else shown)
+                _append(file, game.episode, setup.rules.chat, None if shown == usual_instructions else shown)
                 print(f"Saved to {file}")
 
 
@@ -149,13 +150,16 @@ def _open_demos(file: Path, setup: Setup) -> int:
     return len(rows)
 
 
-def _append(file: Path, episode: Episode, system: str | None) -> None:
+def _append(file: Path, episode: Episode, chat: Chat, system: str | None) -> None:
     messages = [] if system is None else [{"role": "system", "content": system}]
     for turn in episode.turns:
-        messages += [
-            {"role": "user", "content": turn.observation},
-            {"role": "assistant", "content": turn.reply},
-        ]
+        reply = {"role": "assistant", "content": turn.reply}
+        if len(turn.sampled_logprobs):  # the template's own markup is no part of a message
+            parsed = chat.parse(turn.reply_ids)
+            reply |= {"content": parsed.answer} | (
+                {"reasoning_content": parsed.reasoning} if parsed.reasoning else {}
+            )
+        messages += [{"role": "user", "content": turn.observation}, reply]
     row = {"task": episode.task, "return": episode.total_reward, "success": episode.success}
     earlier = file.read_text(encoding="utf-8").rstrip()
     write_text(file, f"{earlier}\n{json.dumps(row | {'messages': messages})}\n".lstrip("\n"))

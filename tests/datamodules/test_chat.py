@@ -49,7 +49,10 @@ def contains(ids, part):
 def test_each_prompt_is_what_the_template_renders(template, variables, end_of_turn, reply):
     chat = Chat(tokenizer_with(template), template_kwargs=variables)
     turns = three_turns(chat, chat.reply_ids(reply))
-    assert chat.tokenizer.decode(turns[0].reply_ids) == reply + end_of_turn
+    thinking, target = variables.get("enable_thinking"), reply
+    if thinking is not None and thinking != ("think" in reply):  # the template writes a block, or closes one
+        target = "<think>\n\n</think>\n\n" * thinking + "left door"
+    assert chat.tokenizer.decode(turns[0].reply_ids) == target + end_of_turn
     for count, turn in enumerate(turns, start=1):
         expected = rendered(chat, reply, ["hello", "world", "corridor"][:count])
         assert chat.tokenizer.decode(turn.context_ids) == expected
@@ -68,7 +71,7 @@ def test_a_turn_keeps_its_own_prompt_when_the_template_drops_reasoning():
 def test_a_word_sampled_letter_by_letter_stays_that_way(template, variables, end_of_turn):
     chat = Chat(tokenizer_with(template), template_kwargs=variables)
     letters = chat.tokenizer.convert_tokens_to_ids(list("right"))
-    assert len(chat.reply_ids("right")) == 2
+    assert len(chat.tokenizer.encode("right", add_special_tokens=False)) == 1
     turns = three_turns(chat, [*letters, chat.end_of_turn])
     assert [turn.reply_ids[:-1] for turn in turns] == [letters] * 3
     assert [contains(turn.context_ids, letters) for turn in turns] == [0, 1, 2]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.replies import ReplyFormat
+from datamodules.chat.replies import ReplyFormat
 
 TAGGED = ReplyFormat("tagged")
 untagged_text = st.text(st.characters(exclude_characters="<"))

@@ -3,10 +3,10 @@
 from contextlib import nullcontext
 
 from datamodules.chat import Chat
+from datamodules.chat.replies import ReplyFormat
 from datamodules.playing.collector import Pacing, collect
 from datamodules.playing.game import Rules, Task
 from datamodules.playing.pool import EnvPool
-from datamodules.replies import ReplyFormat
 from datamodules.sampling import Sample, SamplingSettings
 from tests.support.models import tiny_tokenizer
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-THINK_END = "</think>"
+THINK_START, THINK_END = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,6 @@ class ReplyFormat:
             return answer.strip()
         before, closed, _ = answer.partition(f"</{self.tag}>")
         reasoning, opened, action = before.rpartition(f"<{self.tag}>")
-        if not (opened and closed) or "<think>" in reasoning:
+        if not (opened and closed) or THINK_START in reasoning:
             return None
         return action.strip() or None
