@@ -38,6 +38,7 @@ from modules.training.stepping import Stepper, Trained, make_optimizers
 class Agent(LightningModule):
     """A policy, its reference and a critic, as three adapters on one frozen base."""
 
+    has_critic: bool
     sampler: PolicySampler = forwarded("options.sampler")
     dtype_name = forwarded("options.dtype")
     optimizer_name = forwarded("options.optimizer")
@@ -223,7 +224,8 @@ class Agent(LightningModule):
 
     def configure_model(self) -> None:
         if not hasattr(self, "backbone"):
-            self.load_weights(self.trainer.strategy.root_device)
+            with torch.device("cpu"):  # Lightning makes the card the default device here, and nowhere else
+                self.load_weights(self.trainer.strategy.root_device)
         if self.trainer.state.fn == "fit" and self.has_critic and self.value_head is None:
             raise UserError("This agent was loaded without a critic, and this estimator needs one.")
 

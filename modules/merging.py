@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import bitsandbytes as bnb
 import torch
@@ -84,6 +85,7 @@ def _require_agreement(
 
 def _untie_if_adapted(model: PreTrainedModel, adapted: PreTrainedModel) -> None:
     """Merging into one of two tied matrices would change the other too."""
+    head: Any
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     ends = adapted.get_output_embeddings(), adapted.get_input_embeddings()
     if head.weight is embedding.weight and any(isinstance(end, LoraLayer) for end in ends):

@@ -191,8 +191,8 @@ class RecipeCLI(LightningCLI):
 
     def _require_objects(self, options: Any) -> None:
         """Or a run would go on without its judge, or with another estimator, and say nothing."""
-        needed = ("data.env", "data.val_env", "advantages.estimator")
-        needed += ("trainer.callbacks",) if self.subcommand in ("validate", "test") else ()
+        needed = ["data.env", "data.val_env", "advantages.estimator"]
+        needed += ["trainer.callbacks"] if self.subcommand in ("validate", "test") else []
         typed = {name.removesuffix("+") for name, _ in typed_options(self._given_args)}
         for option in set(options.python_objects) - self._objects.keys() - typed:
             if self.subcommand == "fit" or option in needed:

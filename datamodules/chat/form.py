@@ -56,7 +56,7 @@ class ReplyForm:
         answer, forms = text, []
         if THINK_END in text:
             thought, _, answer = text.partition(THINK_END)
-            if self.allows_reasoning and not self.reasons_in_a_field and not reasoning:
+            if self._keeps_think_blocks and not reasoning:
                 forms.append(message("assistant", text))
             reasoning, answer = (
                 reasoning or thought.replace(THINK_START, "", 1).strip("\n"),
@@ -65,7 +65,7 @@ class ReplyForm:
         reasoning = reasoning if self.allows_reasoning else ""
         if self.reasons_in_a_field or not reasoning:
             forms.append(message("assistant", answer, reasoning))
-        elif not self.opens_thinking:
+        elif self._keeps_think_blocks and not self.opens_thinking:
             forms.append(
                 message("assistant", self.before_reasoning + reasoning + self.after_reasoning + answer)
             )
@@ -136,6 +136,8 @@ class ReplyForm:
             opened = "" if self.cue.endswith("\n") else "\n"
             self.before_reasoning = opened if self.opens_thinking else f"{THINK_START}\n"
             self.after_reasoning = f"\n{THINK_END}\n\n"
+        inline = self.written(message("assistant", f"{THINK_START}\n{REASONED}\n{THINK_END}\n\n{ANSWERED}"))
+        self._keeps_think_blocks = self.allows_reasoning and not own and REASONED in (inline or "")
         self._closer = self.after_reasoning.strip()
         if not self._closer:
             self._template.refuse("nothing in it parts reasoning from the answer")

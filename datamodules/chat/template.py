@@ -1,7 +1,7 @@
 """A chat template as a function from messages to text, which gives the same text on any day."""
 
 from collections.abc import Sequence
-from datetime import date, datetime, time
+from datetime import date
 from typing import Any, NoReturn
 
 from transformers import PreTrainedTokenizerBase
@@ -37,7 +37,10 @@ class Template:
                 f"data.chat_template_kwargs cannot set {taken[0]}, which the trainer sets itself."
             )
         self._tokenizer = tokenizer
-        self._variables = {"strftime_now": datetime.combine(today, time()).strftime, **variables}
+        self._variables = dict(variables)
+        source = tokenizer.get_chat_template(variables.get("chat_template"), variables.get("tools"))
+        if "strftime_now" in source:
+            self._variables["chat_template"] = _clock_stopped_at(today) + source
         self._wants_parts = False
         if not self._shows_both_sides():
             self._wants_parts = True  # a list of parts in place of a string, as vision models' templates do
@@ -77,3 +80,10 @@ class Template:
         talk = [message("user", ASKED), message("assistant", ANSWERED), message("user", ASKED_AGAIN)]
         text = self.try_to_render(talk)
         return all(text.count(marker) == 1 for marker in (ASKED, ANSWERED, ASKED_AGAIN))
+
+
+def _clock_stopped_at(today: date) -> str:
+    """A macro in place of transformers' `strftime_now`, since a template's variables can hold no function."""
+    codes = [f"%{flag}{letter}" for flag in ("-", "") for letter in "aAbBdejmyYDFHIMSpT"]
+    filters = "".join(f"|replace({code!r}, {today.strftime(code)!r})" for code in codes)
+    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n"

@@ -145,7 +145,7 @@ class Credit:
         self, episodes: list[Episode], level: Level, only_kl: bool = False, without_kl: bool = False
     ) -> Tensor:
         """One advantage for each unit, episode after episode."""
-        function, needs_critic, credit = self.function, self.needs_critic, {}
+        function, needs_critic, credit = self.function, self.needs_critic, dict[Episode, Tensor]()
         steps: Level = level if needs_critic else "turn"
         for group in groups_of(episodes):
             rewards = [step_rewards(episode, steps) for episode in group]

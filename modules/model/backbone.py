@@ -91,7 +91,7 @@ class Backbone(nn.Module):
         self._casts = Casts()
         streamline(self.model, self.dtype, dequantized_bytes, self._casts)
         if type(head := base.get_output_embeddings()) is nn.Linear:
-            head.forward = partial(_apply_head, head)
+            head.forward = partial(_apply_head, head)  # type: ignore[method-assign]
         self.usual_attention = self.config._attn_implementation
         if self.path != "plain":
             accept_layouts(self.config)

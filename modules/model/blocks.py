@@ -60,7 +60,8 @@ class SamplingAttention:
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         if self._casts.held is None or args or inputs.get("layout") is None:
             return type(self._layer).forward(self._layer, *args, **inputs)
-        return self._attend(inputs["hidden_states"], *inputs["position_embeddings"], inputs["layout"]), None
+        cos, sin = inputs["position_embeddings"]
+        return self._attend(inputs["hidden_states"], cos, sin, inputs["layout"]), None
 
     def _attend(self, hidden: Tensor, cos: Tensor, sin: Tensor, layout: Layout) -> Tensor:
         layer, width, tokens = self._layer, self._layer.head_dim, len(layout.positions)

@@ -44,7 +44,8 @@ class _Gated(torch.autograd.Function):
         of_down = (activated * up).T @ of_low
         of_rows = of_rows.addmm(of_low, down.T)
         of_up = of_rows * activated
-        return None, *torch.autograd.grad(activated, gate, of_rows.mul_(up)), of_up, of_down
+        [of_gate] = torch.autograd.grad(activated, gate, of_rows.mul_(up))
+        return None, of_gate, of_up, of_down
 
 
 class Projection:

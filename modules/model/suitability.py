@@ -86,7 +86,7 @@ def positions_of(config: PreTrainedConfig) -> int | None:
         "original_max_position_embeddings", positions if rope.get("rope_type") == "dynamic" else 0
     )
     if positions and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
-        return max(positions, int((rope.get("factor") or 1) * scaled))
+        return max(positions, int((rope.get("factor") or 1) * (scaled or 0)))
     return positions
 
 

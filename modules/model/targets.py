@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -64,6 +65,6 @@ def adapter_size(skeleton: PreTrainedModel, lora: LoraConfig, resolve_targets: b
 
 def unquantised_share(skeleton: PreTrainedModel) -> float:
     """Of a base's parameters under NF4, which takes the linear layers but the head, and nothing else."""
-    layers = (layer for layer in skeleton.modules() if layer is not skeleton.get_output_embeddings())
-    quantised = sum(layer.weight.numel() for layer in layers if type(layer) in (nn.Linear, Conv1D))  # type: ignore[operator]
+    layers: Any = (layer for layer in skeleton.modules() if layer is not skeleton.get_output_embeddings())
+    quantised = sum(layer.weight.numel() for layer in layers if type(layer) in (nn.Linear, Conv1D))
     return 1 - quantised / skeleton.num_parameters()

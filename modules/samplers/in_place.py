@@ -108,11 +108,11 @@ class StepLayout:
     ) -> Tensor:
         """One row in float32, on copies."""
         slots = self.table[row, : int(self.positions[row]) + 1][-(how.window or 0) :]
-        states = (
+        own_query, own_keys, own_values = (
             part.float().transpose(0, 1)[None] for part in (query[row, None], keys[slots], values[slots])
         )
         no_mask = query.new_zeros(1, 1, 1, len(slots))
-        return rectangles.by_scores(*states, no_mask, scale, how)[0, :, 0]  # type: ignore[call-arg]
+        return rectangles.by_scores(own_query, own_keys, own_values, no_mask, scale, how)[0, :, 0]
 
     def _attend_by_bags(
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float, how: Weighing

@@ -53,7 +53,7 @@ class SavedStates:
         self._forget_all_but(waiting, rows, passing)
         worth_keeping = set(waiting[np.isin(waiting, list(self._saved))].tolist())
         plans = [self._plan(row, passing, budget, worth_keeping) for row in rows]
-        ends, hidden = {int(prompt[-1]) for prompt in prompts}, {}
+        ends, hidden = {int(prompt[-1]) for prompt in prompts}, dict[int, Tensor]()
         for level in zip_longest(*plans):
             segments = {int(segment.slots[-1]): segment for segment in level if segment}
             for batch in _of_equal_length(list(segments.values()), budget):

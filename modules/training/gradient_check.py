@@ -1,7 +1,7 @@
 """Proves on the real device that the backward pass belongs to the forward pass.
 
 A library may swap in a kernel with no backward pass, or a wrong one, and training then goes on with no error.
-So the policy is moved a little in a direction, and a loss's change is set beside what its gradient predicts.
+So the policy is moved a little in a few directions, and a loss's change is set beside what its gradient predicts.
 """
 
 import math
@@ -26,24 +26,26 @@ _TEXT = (
     "boat and drives along the coast to the market town, which has a hotel, a bank and three shops."
 )
 TOKENS = 64
-# Of the predicted change. Right gradients miss by less than half of this; docs/performance.md has figures.
-TOLERANCES = {torch.float32: 0.02, torch.float16: 0.05, torch.bfloat16: 0.1}
-# The root mean square change of a log-prob: enough to drown rounding, yet nearly linear.
-EFFECTS = {torch.float32: 0.02, torch.float16: 0.15, torch.bfloat16: 0.4}
-FURTHER_TRIES = (0.4, 2.0)  # other sizes of step, since any one may meet rounding or curvature
+LAST_POSITION = 4096  # near the start of a text, RoPE turns too little for a fault in it to show
+# Of the change. docs/card.md has the figures of right and of wrong gradients.
+TOLERANCES = {torch.float32: 0.05, torch.float16: 0.15, torch.bfloat16: 0.25}
+# The loss's change that a step aims at: enough to drown rounding, yet nearly linear.
+CHANGES = {torch.float32: 0.05, torch.float16: 0.4, torch.bfloat16: 1.0}
+STEP_SIZES = (1.0, 0.35, 2.5)  # any one may meet rounding or curvature, so a direction fails only at all
+NEGLIGIBLE_SHARE = 0.01  # of the gradient's norm; such a part would need a step too long to be linear
 
 
 def check_gradient(scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> float:
-    """Returns how far the change was from the prediction, as a share of it. It leaves no trace."""
-    dtype, misses = scorer.backbone.dtype, []
-    for factor in (1.0, *FURTHER_TRIES):
-        with _Probe(scorer, tokenizer).restoring() as probe:
-            misses.append(probe.miss(factor * EFFECTS[dtype]))
-        if misses[-1] <= TOLERANCES[dtype]:
-            return misses[-1]
+    """Returns how far a change was from its prediction at the worst, as a share of it. It leaves no trace."""
+    dtype = scorer.backbone.dtype
+    with _Probe(scorer, tokenizer).restoring() as probe:
+        misses = probe.misses(CHANGES[dtype], TOLERANCES[dtype])
+    worst = max(misses, key=misses.__getitem__, default="")
+    if misses.get(worst, 0.0) <= TOLERANCES[dtype]:
+        return misses.get(worst, 0.0)
     raise UserError(
-        f"The gradient is wrong on {scorer.backbone.device} in {str(dtype).removeprefix('torch.')}: when the "
-        f"adapter was moved, the loss's change and the gradient's prediction differed by {min(misses):.0%}. "
+        f"The gradient is wrong on {scorer.backbone.device} in {str(dtype).removeprefix('torch.')}: along "
+        f"{worst}, a loss's change and the gradient's prediction of it differed by {misses[worst]:.0%}. "
         "Some layer's backward pass does not match its forward pass. Remove any package or patch that "
         "replaces the model's kernels, or try another model.dtype or model.quantization. "
         "model.check_gradient=false trains all the same."
@@ -72,9 +74,11 @@ class _FixedRouting(TorchFunctionMode):
 
 class _Probe:
     def __init__(self, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._scorer = replace(scorer, max_padding=0)  # so that the second branch attends as a real one does
-        has_experts = any("experts" in name for name, _ in scorer.backbone.named_modules())
-        self._routing = _FixedRouting() if has_experts else None
+        positions = getattr(scorer.backbone.config, "max_position_embeddings", None) or TOKENS
+        first = max(0, min(positions, LAST_POSITION) - TOKENS)
+        # With no padding, the second branch attends as a real one does.
+        self._scorer = replace(scorer, micro_batch_tokens=2 * TOKENS, max_padding=0, first_position=first)
+        self._routing: _FixedRouting | None = None
         ids = tokenizer.encode(_TEXT, add_special_tokens=False)[:TOKENS]
         fork, side = len(ids) // 2, len(ids) * 3 // 4  # two branches, as in a real pack
         self._turns = [
@@ -83,47 +87,68 @@ class _Probe:
         ]
         adapter = scorer.backbone.adapter_parameters(POLICY)
         # While an up matrix is 0, as in a new adapter, its down matrix has no gradient.
-        self._weights = [weight for name, weight in adapter.items() if "_B" in name.rpartition(".lora")[2]]
-        self._start = [weight.detach().clone() for weight in self._weights]
+        ups = {name: weight for name, weight in adapter.items() if "_B" in name.rpartition(".lora")[2]}
+        self._weights = list(ups.values())
+        self._kinds = [name.rpartition(".lora")[0].rpartition(".")[2] for name in ups]  # such as q_proj
+        self._centre = self._start = [weight.detach().clone() for weight in self._weights]
 
     @contextmanager
     def restoring(self) -> Iterator["_Probe"]:
         try:
             yield self
         finally:
+            self._centre = self._start
             self._move(self._start, 0.0)
 
-    def miss(self, effect: float) -> float:
-        """A random direction shows what a gradient lacks, and the gradient's own shows what it adds."""
-        if self._routing:
-            self._response(self._start, 0.0)  # notes the experts that the unmoved policy picks
+    def misses(self, change: float, tolerance: float) -> dict[str, float]:
+        """A random direction shows what a gradient lacks, and each kind of layer's part what is wrong in it."""
         generator = torch.Generator().manual_seed(0)
-        noise = [torch.randn(weight.shape, generator=generator).to(weight) for weight in self._weights]
-        size, response = self._size_for(noise, effect, 1e-3)
+        dither, noise = (
+            [torch.randn(weight.shape, generator=generator).to(weight) for weight in self._weights]
+            for _ in range(2)
+        )
+        size = self._size_for(dither, 2 * change)
+        # Added to a 16-bit output, a new adapter's tiny change would always round away. Beside a larger one it
+        # rounds up as often as down.
+        self._centre = [start + size * part for start, part in zip(self._start, dither, strict=True)]
+        if any("experts" in name for name, _ in self._scorer.backbone.named_modules()):
+            self._routing = _FixedRouting()
+            self._response(noise, 0.0)  # notes the experts that are picked at the centre
+        response = self._response(noise, size)
         if not response.isfinite().all() or not response.any():
-            return 0.0  # the forward pass itself has failed, which the first step will report
-        # The loss weighs each log-prob by its response, so that a random direction changes it much.
+            return {}  # the forward pass itself has failed, which the first step will report
+        # The loss weighs each log-prob by its response, so that the random direction changes it much.
         weighting = response / response.norm()
         gradient = self._gradient(weighting)
-        length = math.sqrt(sum(float(part.square().sum()) for part in gradient))
-        if not 0 < length < math.inf:
-            return 1.0
-        misses = []
+        if not 0 < (whole := _dot(gradient, gradient)) < math.inf:
+            return {"any direction": 1.0}
         # The response is measured anew, at another size, so that its rounding is not the weighting's.
-        for direction, step in ((noise, 0.8 * size), (gradient, float(response.norm()) / length**2)):
-            predicted = step * sum(float((g * d).sum()) for g, d in zip(gradient, direction, strict=True))
-            changed = float(self._response(direction, step) @ weighting)
-            misses.append(abs(changed - predicted) / max(abs(changed), abs(predicted)))
-        return max(miss if math.isfinite(miss) else 1.0 for miss in misses)
+        steps = {"a random direction": (noise, 0.8 * size)}
+        for kind in dict.fromkeys(self._kinds):
+            part = [g if own == kind else 0 * g for g, own in zip(gradient, self._kinds, strict=True)]
+            if (slope := _dot(part, part)) > NEGLIGIBLE_SHARE**2 * whole:
+                steps[f"the gradient of {kind}"] = part, change / slope
+        misses = dict.fromkeys(steps, 1.0)
+        for name, (direction, step) in steps.items():
+            for factor in STEP_SIZES:
+                predicted = factor * step * _dot(gradient, direction)
+                changed = float(self._response(direction, factor * step) @ weighting)
+                if math.isfinite(changed):
+                    misses[name] = min(
+                        misses[name], abs(changed - predicted) / max(abs(changed), abs(predicted))
+                    )
+                if misses[name] <= tolerance:
+                    break
+        return misses
 
-    def _size_for(self, direction: list[Tensor], effect: float, size: float) -> tuple[float, Tensor]:
+    def _size_for(self, direction: list[Tensor], change: float) -> float:
+        size = 1e-3
         for _ in range(8):
-            response = self._response(direction, size)
-            found = float(response.square().mean().sqrt())
-            if 0.6 * effect < found < 1.4 * effect:
+            found = float(self._response(direction, size).norm())
+            size *= min(change / found, 30.0) if 0 < found < math.inf else 30.0 if found == 0 else 0.1
+            if change / 3 < found < 2 * change:
                 break
-            size *= min(effect / found, 30.0) if 0 < found < math.inf else 30.0 if found == 0 else 0.1
-        return size, response
+        return size
 
     @torch.no_grad()
     def _response(self, direction: list[Tensor], size: float) -> Tensor:
@@ -152,5 +177,9 @@ class _Probe:
 
     @torch.no_grad()
     def _move(self, direction: list[Tensor], step: float) -> None:
-        for weight, start, part in zip(self._weights, self._start, direction, strict=True):
-            weight.copy_(start + step * part if step else start)
+        for weight, centre, part in zip(self._weights, self._centre, direction, strict=True):
+            weight.copy_(centre + step * part if step else centre)
+
+
+def _dot(first: list[Tensor], second: list[Tensor]) -> float:
+    return float(torch.stack([(one * other).sum() for one, other in zip(first, second, strict=True)]).sum())

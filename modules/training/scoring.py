@@ -47,6 +47,7 @@ class Scorer:
         None  # decides how many blocks each pass recomputes, if the backbone does not
     )
     max_padding: int | None = None  # in a rectangle of attention, in place of the device's usual
+    first_position: int = 0  # that the model is told, except on the plain path
     _running: Pack = field(default_factory=Pack, init=False)
     _depth: int = field(default=0, init=False)
     _recomputed: int = field(default=0, init=False)
@@ -127,6 +128,7 @@ class Scorer:
                 if trunk
                 else Runs(pack.branches, backbone.config, device, max_padding=self.max_padding)
             )
+            inputs["position_ids"] = inputs["position_ids"] + self.first_position
         distinct, repeated = np.unique(pack.read_indices, return_inverse=True)
         token_ids, reads, places = (
             torch.as_tensor(ids, device=device)

@@ -73,7 +73,7 @@ class Trunk:
                     reached.append((made, shared.grad))
         self._made = self._shared = {}
         if reached:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            torch.autograd.backward([made for made, _ in reached], [gradient for _, gradient in reached])
 
 
 def _refuse_late_gradient(gradient: Tensor) -> None:

@@ -4,6 +4,8 @@ import json
 import re
 from datetime import date
 from functools import cache
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -39,9 +41,8 @@ def chat_for(template, kind="byte-level"):
 def rendered(template, chat, messages, prompt):
     if template.startswith(WANT_PARTS):
         messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
-    return chat.tokenizer.apply_chat_template(
-        messages, tokenize=False, add_generation_prompt=prompt, strftime_now=TODAY.strftime
-    )
+    with patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: TODAY)):
+        return chat.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
 
 
 def reply_message(template, chat, answer, reasoning):

@@ -15,6 +15,7 @@ from modules.model.backbone import POLICY
 from modules.training import trunks
 from tests.modules.test_samplers import STOPS, assert_logprobs_match, converse, distinct_tokens
 from tests.modules.test_scoring import assert_gradient_matches, assert_scores_match, split_attention
+from tests.recipe.test_epoch import ON_FORKS
 from tests.support import plain
 from tests.support.architectures import ARCHITECTURES, WITH_VISION, save_architecture, save_with_vision
 from tests.support.models import make_agent, save_tiny_model, tokens_run
@@ -101,7 +102,7 @@ def test_a_text_model_inside_a_vision_checkpoint_trains_with_no_adapter_on_the_t
     assert_logprobs_match(agent, 1e-4)
     assert_gradient_matches(agent)
     assert_plain_peft_agrees(agent, source, tmp_path)
-    assert small_run(source, tmp_path / "runs", {"trainer.max_epochs": 3}).metric("policy/grad_norm")[2] > 0
+    assert small_run(source, tmp_path / "runs", ON_FORKS).metric("policy/grad_norm")[1] > 0
 
 
 def assert_plain_peft_agrees(agent, source, folder):

@@ -98,7 +98,11 @@ class Stale(RecordedGraph):
     """Goes on reading the tokens that it was captured with."""
 
     def replay(self):
-        self.calls = [call for call in self.calls if "embedding.default" not in str(call[0])]
+        self.calls = [
+            call
+            for call in self.calls
+            if call[0].overloadpacket.__name__ not in ("embedding", "index_select")
+        ]
         super().replay()
 
 

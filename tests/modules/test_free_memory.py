@@ -45,7 +45,9 @@ def test_only_as_many_blocks_are_recomputed_as_the_memory_needs(tmp_path, needed
 
 def test_the_room_that_a_pass_is_given_holds_what_it_keeps(tmp_path):
     agent = make_agent(save_tiny_model(tmp_path, num_hidden_layers=4), activation_checkpointing="auto")
-    scorer, turns = agent.learner.scorer, turns_of(random_episodes(40))
+    scorer, turns = agent.learner.scorer, turns_of(random_episodes(6))
+    for index, turn in enumerate(turns):  # or attention's padding would outweigh the tokens
+        turn.context_ids = turn.context_ids + [index] * 100
     with torch.profiler.profile(profile_memory=True) as profile:
         scored = next(replies := scorer.replies(POLICY, turns, 1.0))
     kept = sum(e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
@@ -88,7 +90,7 @@ def test_a_resumed_run_chooses_what_it_chose_at_its_start(tiny_model, tmp_path, 
         monkeypatch.setattr("modules.model.free_memory.free_gib_on", lambda *_: free_gib)
         auto = {
             "model.micro_batch_tokens": "auto",
-            "data.max_context_tokens": 100_000,
+            "data.max_context_tokens": 1000,
             "trainer.max_epochs": 1,
         }
         made = small_run(tiny_model, tmp_path, auto | options)

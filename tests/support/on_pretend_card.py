@@ -37,7 +37,16 @@ def transfers_in_8_steps(agent):
     return max(counts[2] - counts[1], counts[3] - counts[2])
 
 
+def convolve(inputs, weight, kernel_size, bias, stride, padding, dilation):
+    on_host = (None if tensor is None else tensor.cpu() for tensor in (inputs, weight, bias))
+    return torch.nn.functional.conv2d(*on_host, stride, padding, dilation, inputs.shape[1]).to(inputs.device)
+
+
 def main(folder):
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(
+        "_conv_depthwise2d", convolve, "CUDA"
+    )  # only CUDA has this operator, so the pretend card lacks it
     quieten_libraries()
     source = save_tiny_model(folder / "model", "qwen2")
     options = {
@@ -46,6 +55,9 @@ def main(folder):
     options |= {"model.base_model": source, "model.critic_layers": 1, "model.sft_lr": 3e-3, "data.demos": 8}
     options |= {"trainer.default_root_dir": str(folder), "data.max_context_tokens": 128}
     options |= {"data.env": "tests.support.stopping.Restless"}  # its rewards always differ
+    options |= {
+        "trainer.check_val_every_n_epoch": 1
+    }  # or only the run that stops would draw for a validation
     args = ["fit", f"--config={ROOT}/configs/webshop.yaml", *flags(options)]
     with warnings.catch_warnings(record=True, action="always") as warned:
         whole = Run(args)

@@ -87,3 +87,14 @@ def imitate_a_card(monkeypatch, graph=RecordedGraph):
     monkeypatch.setattr("modules.samplers.decoding.is_card", lambda device: True)
     monkeypatch.setattr("modules.samplers.local.is_card", lambda device: True)
     monkeypatch.setattr(RecordedGraph, "replays", 0)
+
+
+class QuickHalfProducts(TorchDispatchMode):
+    """16-bit products summed in float32 and rounded once, as a card's are. Many CPUs' own take minutes."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        if name not in ("mm", "addmm", "addmm_", "linear", "matmul") or args[0].dtype == torch.float32:
+            return operator(*args, **kwargs or {})
+        wide = operator(*(None if arg is None else arg.float() for arg in args), **kwargs or {})
+        return args[0].copy_(wide) if name == "addmm_" else wide.to(args[0].dtype)
