@@ -33,12 +33,12 @@ pytest: dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 test-guards: dev
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m guard $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m 'guard and not slow' $(ARGS)
 
 # ALFWorld's tests skip under `make test`, because its planner takes minutes to compile.
 test-slow: dev .venv/extra-alfworld
 	$(BIN)/pytest -m 'slow or not slow' tests/envs/alfworld
-	$(BIN)/pytest -m slow --ignore=tests/envs/alfworld $(ARGS)
+	$(BIN)/pytest -m 'slow or guard' --ignore=tests/envs/alfworld $(ARGS)
 
 bench: install .venv/extra-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

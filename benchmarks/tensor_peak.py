@@ -39,5 +39,7 @@ class TensorPeak(Callback):
 def _live_bytes() -> int:
     gc.collect()
     tensors = (thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor))
+    # torch.compile leaves stand-ins behind, which hold no memory.
+    tensors = (tensor for tensor in tensors if not type(tensor).__module__.startswith("torch._subclasses"))
     storages = (tensor.untyped_storage() for tensor in tensors if tensor.device.type == DEVICE.type)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

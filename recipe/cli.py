@@ -23,7 +23,7 @@ from envs.errors import UserError
 from modules import Agent
 from modules.training.checkpoints import check_file
 from modules.training.out_of_memory import WHAT_HELPS
-from recipe.arguments import flatten, given_options, typed_options
+from recipe.arguments import given_options, typed_options
 from recipe.assemble import SECTIONS, Assembly, assemble
 from recipe.callbacks import KL, Advantages, Phases
 from recipe.card import refuse_unusable_card
@@ -143,7 +143,7 @@ class RecipeCLI(LightningCLI):
         options.code_folders = folders_in_use(self._code_folders, options.as_dict())
         saved_config = parser.dump(options, skip_unset=False)  # null is a choice too
         self._resumption.check(yaml.safe_load(saved_config))
-        changed = flatten(yaml.safe_load(parser.dump(options, skip_unset=False, skip_default=True)))
+        changed = parser.changed(options)
         settle_hardware(options)
         if self.subcommand in ("validate", "test") and not options.data.val_episodes:
             raise UserError(f"data.val_episodes=0 leaves `{self.subcommand}` nothing to play.")

@@ -11,11 +11,13 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
+import yaml
 from jsonargparse import Namespace, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import RolloutDataModule
 from envs.errors import UserError
+from recipe.arguments import flatten
 from recipe.assemble import SECTIONS
 
 ENV_OPTIONS = ("env", "val_env")
@@ -63,6 +65,22 @@ class RecipeParser(LightningArgumentParser):
                 Environment, f"data.{name}", required=name == "env", instantiate=False, fail_untyped=False
             )
         return added
+
+    def changed(self, options: Namespace) -> dict[str, Any]:
+        """The options that differ from their defaults, by dotted name."""
+
+        def dumped(options: Namespace, **how: bool) -> dict[str, Any]:
+            return flatten(yaml.safe_load(self.dump(options, skip_unset=False, **how)))
+
+        try:
+            return dumped(options, skip_default=True)
+        except ValueError:  # jsonargparse finds no defaults for a class with an untyped, required argument
+            sections = tuple(f"data.{name}." for name in ENV_OPTIONS)
+            envs = {name: value for name, value in dumped(options).items() if name.startswith(sections)}
+            rest = options.clone()
+            for name in ENV_OPTIONS:
+                rest.data.pop(name)
+            return dumped(rest, skip_default=True, skip_validation=True) | envs
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if fault := _fault_on_import(ex):

@@ -18,7 +18,7 @@ class GraphFailure(RuntimeError):
 
 
 class Replayed:
-    """Each call takes one step: twice eagerly, then both ways to compare them, and from then on by replay.
+    """Each call takes one step: three times eagerly, then both ways to compare them, and then by replay.
 
     The comparison is on later inputs than the capture's, so a value that the graph has baked in shows.
 
@@ -33,7 +33,7 @@ class Replayed:
         self._calls = 0
 
     def __call__(self) -> None:
-        stages, self._calls = (self._begin, self._capture, self._prove), self._calls + 1
+        stages, self._calls = (self._begin, self._capture, self._step, self._prove), self._calls + 1
         if self._calls > len(stages):
             self._graph.replay()
             return

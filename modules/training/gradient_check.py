@@ -1,7 +1,7 @@
 """Proves on the real device that the backward pass belongs to the forward pass.
 
 A library may swap in a kernel with no backward pass, or a wrong one, and training then goes on with no error.
-So the policy is moved a little in a few directions, and a loss's change is set beside what its gradient predicts.
+So the policy moves a little in a few directions, and a loss's change is set beside what its gradient says.
 """
 
 import math
@@ -101,15 +101,15 @@ class _Probe:
             self._move(self._start, 0.0)
 
     def misses(self, change: float, tolerance: float) -> dict[str, float]:
-        """A random direction shows what a gradient lacks, and each kind of layer's part what is wrong in it."""
+        """A random direction shows what a gradient lacks, and each layer kind's part what is wrong in it."""
         generator = torch.Generator().manual_seed(0)
         dither, noise = (
             [torch.randn(weight.shape, generator=generator).to(weight) for weight in self._weights]
             for _ in range(2)
         )
         size = self._size_for(dither, 2 * change)
-        # Added to a 16-bit output, a new adapter's tiny change would always round away. Beside a larger one it
-        # rounds up as often as down.
+        # Added to a 16-bit output, a new adapter's tiny change would always round away. Beside a larger one
+        # it rounds up as often as down.
         self._centre = [start + size * part for start, part in zip(self._start, dither, strict=True)]
         if any("experts" in name for name, _ in self._scorer.backbone.named_modules()):
             self._routing = _FixedRouting()

@@ -8,7 +8,6 @@ import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from envs.errors import UserError
-from recipe.arguments import flatten
 from recipe.card import refuse_unusable_card
 from recipe.cli import RecipeCLI, quieten_libraries
 from recipe.cpu_overlay import with_cpu_overlays
@@ -22,8 +21,7 @@ class _Resolver(RecipeCLI):
         parser, options = self._parser("fit"), self.config.fit
         options.code_folders = folders_in_use(self._code_folders, options.as_dict())
         self.resolved = Resolved(
-            yaml.safe_load(parser.dump(options, skip_unset=False)),
-            flatten(yaml.safe_load(parser.dump(options, skip_unset=False, skip_default=True))),
+            yaml.safe_load(parser.dump(options, skip_unset=False)), parser.changed(options)
         )
         super().instantiate_classes()
         self.model.check_options()

@@ -32,6 +32,7 @@ def test_the_workload_has_the_stated_lengths(grpo):
         assert episode.reply_tokens == 40
 
 
+@pytest.mark.guard
 def test_trls_grpo_gradient_is_ours(setup, grpo):
     assert all(gradient.any() for gradient in grpo.gradient.values())
     assert gradient_gap(grpo, peer.run(setup, grpo.episodes, batch_size=4)) < GRADIENT_TOLERANCE
@@ -40,6 +41,7 @@ def test_trls_grpo_gradient_is_ours(setup, grpo):
 
 
 @pytest.mark.parametrize("turns", [5, 15])
+@pytest.mark.guard
 def test_no_pass_handles_a_tenth_more_than_the_distinct_tokens(setup, turns):
     cost = ours.run(replace(setup, workload=Workload(turns)), critic_layers=1)
     assert len(cost.tokens) >= 5

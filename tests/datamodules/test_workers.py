@@ -61,6 +61,7 @@ def assert_nothing_is_left(notes):
         ("crash", "step", "died in step(): Killed", False),
     ],
 )
+@pytest.mark.guard
 def test_a_worker_that_raises_hangs_or_dies_costs_one_episode(tmp_path, fault, place, cause, closes):
     factory = partial(Noted, tmp_path, fault, place, bad_seeds=[1], child=True)
     episodes = play(factory, range(6), timeout=3 if "hang" in fault else 60)
@@ -101,6 +102,7 @@ def test_an_environment_that_cannot_start_is_refused(factory, cause):
 
 
 @pytest.mark.parametrize("how", [slow(signal.SIGINT), signal.SIGKILL])
+@pytest.mark.guard
 def test_no_worker_outlives_a_trainer_that_is_stopped_while_one_hangs(tiny_model, tmp_path, how):
     arguments = {"notes": str(tmp_path), "fault": "hang", "bad_seeds": [1], "child": True}
     options = {"data.env": {"class_path": "tests.support.faulty.Noted", "init_args": arguments}}
@@ -115,6 +117,7 @@ def test_no_worker_outlives_a_trainer_that_is_stopped_while_one_hangs(tiny_model
     assert sorted(noted(tmp_path, "closed")) == sorted(noted(tmp_path, "opened"))
 
 
+@pytest.mark.guard
 def test_what_an_environment_leaks_stays_bounded(tmp_path, monkeypatch):
     (tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
@@ -147,6 +150,7 @@ def test_steps_overlap_generation(tmp_path):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.guard
 def test_results_do_not_depend_on_the_number_of_workers(tiny_model, tmp_path, overlap):
     options = {
         "data.env": f"{Jittery.__module__}.Jittery",

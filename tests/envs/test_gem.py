@@ -38,6 +38,7 @@ class TestRegisteredByTheUser(Conformance):
         return lambda: GEM("test:Dice", module=GAMES)
 
 
+@pytest.mark.guard
 def test_it_trains_through_fit(tiny_model, tmp_path):
     options = {"data.env": "envs.GEM", "data.env.id": GUESS, "phases.sft_epochs": 0, "trainer.max_epochs": 2}
     fit = small_run(tiny_model, tmp_path, {**options, "data.episodes_per_epoch": 4, "data.val_episodes": 2})
@@ -135,6 +136,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         GEM(GUESS)
 
 
+@pytest.mark.guard
 def test_loading_gem_does_not_turn_on_every_librarys_logging():
     script = f"import envs, logging; envs.GEM({GUESS!r}); print(logging.root.handlers, logging.root.level)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "[] 30\n"

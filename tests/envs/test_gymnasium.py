@@ -27,6 +27,7 @@ def last_info(env, mistakes=0):
     return run(env, 0, lambda turn: "wrong" if turn < mistakes else env.expert(), 10)[2]
 
 
+@pytest.mark.guard
 def test_it_trains_through_fit_on_the_environments_own_expert(tiny_model, tmp_path):
     options = {"data.env": "envs.Gymnasium", "data.env.id": DOORS, "data.env.env_args": {"prize": 2.0}}
     fit = small_run(tiny_model, tmp_path, {**options, "trainer.max_epochs": 3, "data.demos": 4})

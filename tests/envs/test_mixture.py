@@ -79,6 +79,7 @@ def test_mistakes(members, weights, cause):
         Mixture(members, weights)
 
 
+@pytest.mark.guard
 def test_a_run_trains_on_a_mix_and_reports_on_each_of_several_others(tiny_model, tmp_path):
     trained = {"members": {"near": doors(delay=0), "far": doors(delay=1)}, "weights": {"near": 3}}
     held_out = {"members": {"farther": doors(delay=2), "farthest": doors(delay=3)}}

@@ -75,6 +75,7 @@ def fit_options(url, **options):
     return {"data.env": "envs.Remote", "data.env.url": url, **usual, **options}
 
 
+@pytest.mark.guard
 def test_it_trains_through_fit(server, tiny_model, tmp_path):
     demos = tmp_path / "demos.jsonl"
     rows = [
@@ -98,6 +99,7 @@ def test_it_trains_through_fit(server, tiny_model, tmp_path):
     assert math.isfinite(fit.metric("policy/loss")[2])
 
 
+@pytest.mark.guard
 def test_a_server_with_one_session_needs_one_episode_at_a_time(server, tiny_model, tmp_path):
     options = fit_options(f"{server}/single", **{"data.env.session_wait": 0, "data.episodes_per_epoch": 4})
     with pytest.raises(UserError, match=r"CAPACITY_REACHED.*max_concurrent_envs.*data\.parallel_episodes"):

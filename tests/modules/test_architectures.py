@@ -129,6 +129,7 @@ def test_fit_says_which_path_runs_and_what_stayed_unquantised(tmp_path, capsys, 
     assert_plain_peft_agrees(make_agent(source), source, tmp_path)
 
 
+@pytest.mark.guard
 def test_a_checkpoint_with_adapters_on_the_vision_tower_goes_on_without_them(tmp_path, monkeypatch):
     source = save_with_vision(tmp_path / "base", "gemma3")
     with monkeypatch.context() as as_released:

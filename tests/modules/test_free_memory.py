@@ -85,6 +85,7 @@ def test_memory_that_runs_out_has_more_blocks_recomputed_first(tmp_path):
     assert_same_gradient(take_gradients(agent, POLICY), expected)
 
 
+@pytest.mark.guard
 def test_a_resumed_run_chooses_what_it_chose_at_its_start(tiny_model, tmp_path, monkeypatch):
     def run(free_gib, **options):
         monkeypatch.setattr("modules.model.free_memory.free_gib_on", lambda *_: free_gib)
@@ -130,6 +131,7 @@ class SecondEpochsGradient(Callback):
             )
 
 
+@pytest.mark.guard
 def test_the_samplers_logprobs_in_that_minibatchs_kl_penalty_barely_change_the_gradient(
     tiny_model, tmp_path, monkeypatch
 ):

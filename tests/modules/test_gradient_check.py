@@ -68,6 +68,7 @@ def test_a_right_gradient_passes_and_nothing_changes(tiny_model, dtype, is_new):
 
 @DTYPES
 @pytest.mark.parametrize("plant", [plant_in_rope, plant_in_norm, plant_in_activation, cut_the_base])
+@pytest.mark.guard
 def test_a_planted_backward_pass_is_caught(tiny_model, monkeypatch, dtype, plant):
     plant(monkeypatch)
     agent = new_agent(tiny_model, dtype)

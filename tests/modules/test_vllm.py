@@ -72,6 +72,7 @@ def altered(model, folder, noise):
     return str(folder)
 
 
+@pytest.mark.guard
 def test_every_rollout_gets_a_new_adapter_also_after_a_resume(tiny_model, server, tmp_path):
     options = through(server, tmp_path / "adapters")
     first = small_run(tiny_model, tmp_path, {**options, "trainer.max_epochs": 3})
@@ -98,6 +99,7 @@ class WatchSleep(Callback):
         self.states = {*getattr(self, "states", ()), pl_module.sampler._llm.state}
 
 
+@pytest.mark.guard
 def test_the_colocated_engine_sleeps_through_updates_and_ends_with_the_run(tiny_model, tmp_path, monkeypatch):
     engines = package.install(monkeypatch)
     monkeypatch.delenv("VLLM_NO_USAGE_STATS", raising=False)
@@ -205,6 +207,7 @@ def test_the_same_base_may_have_another_name(tiny_model, connect):
         assert len(sample(connect(server))) == len(PROMPTS)
 
 
+@pytest.mark.guard
 def test_a_quantisation_mismatch_is_reported_at_the_start_and_in_every_epoch(tiny_model, server, tmp_path):
     with pytest.warns(UserWarning) as warned:
         run = small_run(tiny_model, tmp_path, {**through(server, tmp_path), "model.quantization": "nf4"})
@@ -249,6 +252,7 @@ def test_the_server_may_see_the_folder_under_another_path(tiny_model, connect, t
 
 @pytest.mark.parametrize("route", ["completions", "load_lora_adapter"])
 @pytest.mark.parametrize("reply", [None, error(500, "InternalServerError", "busy"), (429, "slow down")])
+@pytest.mark.guard
 def test_a_lost_reply_is_asked_for_again_and_changes_nothing(server, connect, route, reply):
     agent = connect(server)
     expected, lost = sample(agent), [reply, reply]
@@ -281,6 +285,7 @@ def with_choice(**changes):
         (with_choice(token_ids=[5], logprobs={"token_logprobs": [-1]}), 1, "after 1 of 4 tokens"),
     ],
 )
+@pytest.mark.guard
 def test_a_bad_reply_stops_the_run_and_leaves_no_adapter(server, connect, change, attempts, message):
     agent = connect(server, retries=2)
     server.requests.clear()

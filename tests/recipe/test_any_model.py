@@ -60,6 +60,7 @@ def assert_merges(run, folder):
     ],
     ids=str,
 )
+@pytest.mark.guard
 def test_a_starting_adapter_is_what_peft_loads_and_trains_and_merges(tiny_model, tmp_path, options):
     adapter = save_adapter(tiny_model, tmp_path / "adapter", **options)
     expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), adapter)
@@ -155,6 +156,7 @@ def test_a_base_that_needs_another_library_is_refused(tiny_model, tmp_path, meth
         small_run(str(base), tmp_path / "runs")
 
 
+@pytest.mark.guard
 def test_an_untrained_end_of_turn_is_named_and_the_remedy_makes_replies_end(tiny_model, tmp_path, recwarn):
     def share_one_row(weights):
         weights["lm_head.weight"][:40] = weights["lm_head.weight"][1].clone()
@@ -213,6 +215,7 @@ def test_a_context_past_the_models_positions_is_named(tiny_model, tmp_path):
         small_run(tiny_model, tmp_path, {**SFT, "data.max_context_tokens": 1025})
 
 
+@pytest.mark.guard
 def test_the_date_in_a_template_is_the_day_on_which_the_run_began(tiny_model, tmp_path, monkeypatch):
     base = shutil.copytree(tiny_model, tmp_path / "base")
     shutil.copy(FOLDER / "llama3_2.jinja", base / "chat_template.jinja")

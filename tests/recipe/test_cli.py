@@ -100,6 +100,7 @@ def test_a_misspelt_option_in_a_file_is_named(capsys, tiny_model, tmp_path):
     assert "Did you mean data.max_turns?" in refusal(capsys, args)
 
 
+@pytest.mark.guard
 def test_a_config_as_people_type_and_save_it(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     shutil.copytree(tiny_model, tmp_path / "my model")
@@ -197,6 +198,7 @@ def test_with_a_gpu_the_recipe_stands_as_written(capsys, monkeypatch):
     assert (notice, config["model"]["base_model"]) == ("", "Qwen/Qwen2.5-3B-Instruct")
 
 
+@pytest.mark.guard
 def test_a_run_from_a_demonstration_file_shows_progress_and_ends_with_a_summary(capsys, tiny_model, tmp_path):
     messages = [{"role": "user", "content": "sign says left"}, {"role": "assistant", "content": "left"}]
     (tmp_path / "demos.jsonl").write_text(json.dumps({"messages": messages}))
@@ -238,6 +240,7 @@ def test_a_senseless_combination_is_refused_before_the_model_loads(capsys, tmp_p
 @pytest.mark.parametrize("gpu", [False, True])
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.guard
 def test_every_task_goes_with_every_algorithm(capsys, monkeypatch, gpu, config, algorithm):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
     options = ["--model.base_model=./no/such/model", "--trainer.accelerator=cpu"]

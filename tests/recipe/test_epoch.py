@@ -207,6 +207,7 @@ class Tasks(RolloutCallback):
         self.seen += [episode.task for episode in rollout.episodes]
 
 
+@pytest.mark.guard
 def test_a_trainer_built_by_hand_works_with_its_callbacks_in_any_order(tiny_model):
     weights, tasks = [], Tasks()
     for order in (1, -1):
@@ -243,6 +244,7 @@ class Served(RolloutCallback):
         self.sizes.append(len(batch.episodes))
 
 
+@pytest.mark.guard
 def test_a_strategy_may_give_fewer_episodes_or_more_and_resumes_exactly(tiny_model, tmp_path):
     options = {
         "phases.critic_warmup_epochs": 0,
@@ -287,6 +289,7 @@ class Doubled(Advantages):
                 turn.advantages = torch.full_like(turn.advantages, 2.0)
 
 
+@pytest.mark.guard
 def test_a_subclass_of_a_steps_callback_runs_after_that_step(tiny_model, tmp_path):
     run = small_run(tiny_model, tmp_path, {**ON_FORKS, **with_callback(Doubled)})
     assert {turn["advantage"] for episode in run.episodes("train-0001") for turn in episode["turns"]} == {2}

@@ -11,6 +11,8 @@ from tests.support.envs import Forks
 from tests.support.models import take_gradients
 from tests.support.runs import overlay, slow, small_run
 
+pytestmark = pytest.mark.guard
+
 TEMPERATURE = 0.4
 STATES = list(Forks().branches)
 # One-token replies and no history make each state's distribution over replies a single softmax.

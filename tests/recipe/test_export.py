@@ -105,6 +105,7 @@ def test_the_card_holds_the_prompt_format(run, tiny_model, tmp_path):
     assert json.loads((tmp_path / "prompt_format.json").read_text())["history_turns"] == 1
 
 
+@pytest.mark.guard
 def test_a_mixture_exports_each_members_prompt(tiny_model, tmp_path):
     options = {
         **mixture(doors="envs.Doors", forks="envs.Forks"),

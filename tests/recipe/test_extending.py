@@ -49,6 +49,7 @@ def score_function(logprobs, advantages):
 @pytest.mark.parametrize(
     ("algorithm", "estimator"), [("rloo", leave_one_out), ("reinforce", return_to_go_less_value)]
 )
+@pytest.mark.guard
 def test_a_users_functions_train_as_the_shipped_ones_that_they_imitate(
     tiny_model, tmp_path, algorithm, estimator
 ):
@@ -99,6 +100,7 @@ def test_a_faulty_function_is_named(tiny_model, tmp_path, option, name, cause):
         small_run(tiny_model, tmp_path, {**ON_FORKS, "data.val_episodes": 0, option: name})
 
 
+@pytest.mark.guard
 def test_the_worked_examples_run_from_any_folder(tmp_path):
     configs = [f"--config={ROOT}/examples/{name}.yaml" for name in ("vault", "extensions")]
     options = ["--trainer.max_epochs=3", "--data.demos=32", "--data.env_workers=0", "--data.val_episodes=4"]
@@ -114,6 +116,7 @@ def in_python(tiny_model, root, **more):
     )
 
 
+@pytest.mark.guard
 def test_the_python_call_gives_the_command_lines_result_and_takes_objects(tiny_model, tmp_path):
     class Local(Doors):
         pass
@@ -147,6 +150,7 @@ def test_the_python_call_gives_the_command_lines_result_and_takes_objects(tiny_m
     assert recipe.test(ckpt_path=run.folder, **objects).metrics[0]["test/return"] >= 5
 
 
+@pytest.mark.guard
 def test_importable_objects_go_into_the_config_which_then_repeats_the_run(tiny_model, tmp_path):
     run = in_python(tiny_model, tmp_path, **{**ON_FORKS, "data.env": partial(Forks, pay=2.0)})
     config = yaml.safe_load((run.folder / "config.yaml").read_text())
@@ -187,6 +191,7 @@ def project_with(folder, name):
     return {"config": str(folder / "mine.yaml"), "data.env": f"envs.{name}.Vault", "trainer.max_epochs": 1}
 
 
+@pytest.mark.guard
 def test_an_environment_beside_the_config_is_found_by_workers_and_on_resuming(tiny_model, tmp_path):
     run = small_run(tiny_model, tmp_path / "runs", project_with(tmp_path / "project", "mine"))
     assert not run.trainer.datamodule.train_pool.in_process and run.metric("val/errors")[0] == 0

@@ -49,6 +49,7 @@ def test_out_of_memory_in_mid_minibatch_gives_the_same_gradient_and_metrics(tiny
     assert results[1][1] == pytest.approx(results[0][1], abs=1e-5)
 
 
+@pytest.mark.guard
 def test_a_turn_that_cannot_fit_names_the_options_that_help(tiny_model):
     agent = make_agent(tiny_model)
     limit_memory(agent, 5)
@@ -140,6 +141,7 @@ def test_a_healthy_run_or_a_sure_winner_gets_no_warning():
     assert not warnings_for(*[{}] * 5, *[{"policy/entropy": 0.001, "train/success": 0.99}] * 5)
 
 
+@pytest.mark.guard
 def test_a_real_run_that_never_acts_is_told_so(tiny_model, tmp_path):
     with pytest.warns(UserWarning) as warned:
         small_run(tiny_model, tmp_path, {"data.reply_format": "tagged", "phases.sft_epochs": 0})

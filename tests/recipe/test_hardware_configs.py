@@ -14,6 +14,7 @@ VLLM_WORKSPACE_GIB = 2  # an allowance for its activations, adapter and CUDA gra
 
 @pytest.mark.parametrize("card", [8, 12, 16, 24])
 @pytest.mark.parametrize("task", ["webshop", "swegym"])  # the most episodes in play, and the longest ones
+@pytest.mark.guard
 def test_it_fits(card, task, monkeypatch):
     monkeypatch.setattr("modules.samplers.vllm_colocated.find_spec", lambda name: True)
     configs = [f"--config={ROOT}/configs/{name}.yaml" for name in (task, f"hardware/{card}gb")]

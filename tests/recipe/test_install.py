@@ -5,6 +5,7 @@ import subprocess
 import sys
 from zipfile import ZipFile
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -38,6 +39,7 @@ def test_init_keeps_a_config_that_was_edited(tmp_path, capsys):
     assert capsys.readouterr().out.count("Kept your own") == 1
 
 
+@pytest.mark.guard
 def test_tensorboard_gets_the_rows(tiny_model, tmp_path):
     options = {"trainer.logger": "TensorBoardLogger", "trainer.logger.save_dir": str(tmp_path / "tb")}
     run = small_run(tiny_model, tmp_path, options)
@@ -52,6 +54,7 @@ def test_tensorboard_gets_the_rows(tiny_model, tmp_path):
     assert events.Scalars("train/turns")[-1].value == run.metric("train/turns")[3]
 
 
+@pytest.mark.guard
 def test_weights_and_biases_gets_the_rows_and_the_options(tiny_model, tmp_path, monkeypatch):
     import wandb
 

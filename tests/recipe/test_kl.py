@@ -50,6 +50,7 @@ def test_runaway_kl_gets_a_warning_that_says_what_to_try(recwarn):
         score(KL(warn_above=10), [11.0])
 
 
+@pytest.mark.guard
 def test_untracked_kl_saves_the_reference_pass_and_changes_no_update(tiny_model, tmp_path, monkeypatch):
     used, activate = set(), Backbone.activate
     monkeypatch.setattr(Backbone, "activate", lambda self, name: (used.add(name), activate(self, name)))

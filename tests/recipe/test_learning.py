@@ -9,6 +9,8 @@ from datamodules.hooks import RolloutCallback
 from modules.model.backbone import CRITIC
 from tests.support.runs import ALGORITHMS, ROOT, Run, overlay, slow, small_run
 
+pytestmark = pytest.mark.guard
+
 ON_DOORS = {
     "data.env": "tests.support.envs.Doors",
     "data.env.repeats": 12,  # a random model barely notices a single word

@@ -15,6 +15,7 @@ from tests.support.play import play
 from tests.support.runs import ROOT, overlay, small_run
 
 
+@pytest.mark.guard
 def test_the_example_trains_from_a_file_in_the_working_directory(tmp_path):
     folder = shutil.copytree(ROOT / "examples", tmp_path / "my folder")
     subprocess.run([sys.executable, "-m", "recipe", "fit", "--config", "vault.yaml"], cwd=folder, check=True)

@@ -8,7 +8,8 @@ from tests.support import plain
 from tests.support.models import random_episodes
 from tests.support.runs import small_run
 
-WATCHED = {"trainer.callbacks+": f"{__name__}.Watch"}
+TIPPED = {"data.env": "tests.support.envs.Tipping"}
+WATCHED = {**TIPPED, "trainer.callbacks+": f"{__name__}.Watch"}
 
 
 class Watch(Callback):
@@ -74,12 +75,14 @@ def test_rl_starts_a_fresh_optimiser_at_its_own_rates(run):
     assert watch.rates[-1] == [1e-3, 1e-3]
 
 
+@pytest.mark.guard
 def test_annealing_lowers_only_the_policys_rate_over_the_rl_epochs(tiny_model, tmp_path):
     rates = small_run(tiny_model, tmp_path, {**WATCHED, "model.anneal_lr": True}).callback(Watch).rates
     assert [policy for policy, _ in rates[-4:]] == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
     assert {critic for _, critic in rates} == {1e-3}
 
 
+@pytest.mark.guard
 def test_without_sft_the_reference_is_the_adapter_that_the_run_started_from(run, tiny_model, tmp_path):
     options = {**WATCHED, "model.adapter": str(run.path / "adapter"), "phases.sft_epochs": 0}
     second = small_run(tiny_model, tmp_path, options)
@@ -89,8 +92,9 @@ def test_without_sft_the_reference_is_the_adapter_that_the_run_started_from(run,
 
 
 @pytest.mark.parametrize("stopped_after", [1, 2, 3])
+@pytest.mark.guard
 def test_a_resumed_run_ends_with_the_same_weights(run, tiny_model, tmp_path, stopped_after):
-    options = {"model.quantization": "nf4"}
+    options = {**TIPPED, "model.quantization": "nf4"}
     stopped = small_run(tiny_model, tmp_path, {**options, "trainer.max_epochs": stopped_after})
     resumed = small_run(tiny_model, tmp_path, {**options, "ckpt_path": stopped.checkpoint})
     assert not changed(run.agent.state_dict(), resumed.agent.state_dict())
@@ -99,6 +103,7 @@ def test_a_resumed_run_ends_with_the_same_weights(run, tiny_model, tmp_path, sto
 @pytest.mark.parametrize(
     ("interval", "epochs"), [(1, [-1, 0, 1, 2, 3, 4, 5]), (4, [-1, 1, 3, 5]), (None, [-1, 1, 5])]
 )
+@pytest.mark.guard
 def test_validation_runs_first_after_sft_at_the_interval_and_last(tiny_model, tmp_path, interval, epochs):
     options = {"trainer.max_epochs": 6, "phases.sft_epochs": 2, "trainer.check_val_every_n_epoch": interval}
     assert list(small_run(tiny_model, tmp_path, options).metric("val/return")) == epochs
@@ -132,6 +137,7 @@ def test_sft_learns_to_stop_although_the_pad_token_is_the_stop_token(tiny_model,
     ],
     ids=["bfloat16", "float16"],
 )
+@pytest.mark.guard
 def test_in_16_bits_the_first_minibatch_is_unclipped_and_the_policy_learns(
     tiny_model, tmp_path, accelerator, options
 ):
@@ -145,7 +151,7 @@ def test_in_16_bits_the_first_minibatch_is_unclipped_and_the_policy_learns(
 
 
 def test_a_checkpoint_gives_the_same_values_and_validation(run, tiny_model, tmp_path):
-    options = {"model.quantization": "nf4", "ckpt_path": run.checkpoint}
+    options = {**TIPPED, "model.quantization": "nf4", "ckpt_path": run.checkpoint}
     loaded = small_run(tiny_model, tmp_path, options, command="validate")
     assert [e["turns"] for e in loaded.episodes("val")] == [e["turns"] for e in run.episodes("val-0003")]
     turn = random_episodes()[0].turns[0]

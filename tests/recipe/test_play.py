@@ -15,6 +15,7 @@ from tests.support import plain
 from tests.support.runs import small_run, small_run_args
 
 
+@pytest.mark.guard
 def test_a_checkpoint_plays_its_validation_episodes_with_the_critics_values(tiny_model, tmp_path, capsys):
     run = small_run(tiny_model, tmp_path, {"data.demos": 64, "data.save_token_ids": True})
     capsys.readouterr()
@@ -33,6 +34,7 @@ def test_a_checkpoint_plays_its_validation_episodes_with_the_critics_values(tiny
     )
 
 
+@pytest.mark.guard
 def test_what_a_person_plays_is_trained_on(tiny_model, tmp_path, monkeypatch, capsys):
     file = tmp_path / "mine.jsonl"
     options = {"data.env": "tests.support.broken.Sound", "data.reply_format": "tagged"}

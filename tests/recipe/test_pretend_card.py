@@ -14,6 +14,7 @@ from tests.support.runs import ROOT
 LAUNCHER = Path(os.environ.get("RECIPE_TEST_DATA", "")) / "simcuda" / "simcuda.py"
 
 pytestmark = [
+    pytest.mark.guard,
     pytest.mark.skipif(not LAUNCHER.is_file(), reason="RECIPE_TEST_DATA names no folder with simcuda/"),
     pytest.mark.skipif(bool(torch.version.cuda), reason="the pretend card needs a CPU build of torch"),
 ]

@@ -18,6 +18,8 @@ from tests.support.runs import ROOT, overlay, small_run_args
 from tests.support.two_ranks import outcome
 from tests.support.vllm.server import Server
 
+pytestmark = pytest.mark.guard
+
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
 UNEVEN = {"data.env": "tests.support.two_ranks.Uneven"}
 COMPARED = {

@@ -17,6 +17,8 @@ from tests.support.envs import Doors
 from tests.support.runs import ROOT, overlay, small_run
 from tests.support.studies import cell
 
+pytestmark = pytest.mark.guard
+
 MARKUP = '</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"><!-- {{ 1 }} &amp;'
 
 

@@ -90,6 +90,7 @@ def assert_same_run(folder, expected):
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.guard
 def test_killed_and_resumed_it_is_the_unbroken_run_bit_for_bit(unbroken, tiny_model, tmp_path, moment):
     status, _ = forked(
         small_run_args(tiny_model, tmp_path / "runs", OPTIONS), MOMENTS[moment], tmp_path / "log"
@@ -101,6 +102,7 @@ def test_killed_and_resumed_it_is_the_unbroken_run_bit_for_bit(unbroken, tiny_mo
     assert_same_run(folder, unbroken.path)
 
 
+@pytest.mark.guard
 def test_a_checkpoint_file_goes_on_in_a_new_folder_that_holds_the_whole_run(unbroken, tiny_model, tmp_path):
     forked(small_run_args(tiny_model, tmp_path / "runs", OPTIONS), MOMENTS["in an update"], tmp_path / "log")
     [stopped] = (tmp_path / "runs").iterdir()
@@ -123,6 +125,7 @@ def fill_the_disk(path, data):
         (partial(at_call, Path, "write_bytes", 4, fill_the_disk, is_last), 2, "No space left on device"),
     ],
 )
+@pytest.mark.guard
 def test_a_stop_leaves_a_whole_checkpoint_no_process_and_the_command(
     tiny_model, tmp_path, prepare, status, message
 ):
@@ -147,6 +150,7 @@ def test_a_stop_leaves_a_whole_checkpoint_no_process_and_the_command(
 
 
 @pytest.mark.parametrize("steps", [3, 11])
+@pytest.mark.guard
 def test_a_run_that_a_limit_stopped_in_mid_epoch_goes_on(tiny_model, tmp_path, steps):
     stopped = small_run(tiny_model, tmp_path, {**OPTIONS, "trainer.max_steps": steps})
     assert max(stopped.metric("epoch")) < 5
@@ -156,6 +160,7 @@ def test_a_run_that_a_limit_stopped_in_mid_epoch_goes_on(tiny_model, tmp_path, s
     assert resumed.metric("policy/steps")[4] == resumed.metric("policy/steps")[5] == 2
 
 
+@pytest.mark.guard
 def test_options_on_the_command_line_win_and_are_recorded(finished, capsys):
     options = {"trainer.max_epochs": 7, "model.lr": 0.5, "model.anneal_lr": False, "model.weight_decay": 0.2}
     options |= {"kl.coef": 0.3, "data.episodes_per_epoch": 4}
@@ -171,6 +176,7 @@ def test_options_on_the_command_line_win_and_are_recorded(finished, capsys):
     assert again.agent.lr == 0.5 and again.callback(KL).coef == run.callback(KL).coef != 0.3
 
 
+@pytest.mark.guard
 def test_the_best_checkpoint_is_that_of_the_best_validation(finished):
     rows = read_rows(finished)
     Run(["fit", f"--ckpt_path={finished}", "--trainer.max_epochs=7", "--data.max_turns=1"])  # it earns less
@@ -182,6 +188,7 @@ def test_the_best_checkpoint_is_that_of_the_best_validation(finished):
     torch.testing.assert_close(run.agent.state_dict(), state(finished, "best")[1], atol=0, rtol=0)
 
 
+@pytest.mark.guard
 def test_a_checkpoint_is_the_size_of_its_adapters_and_optimiser_state(tiny_model, tmp_path):
     run = small_run(tiny_model, tmp_path, {"model.lora_rank": 64})
     adapter = (run.path / "adapter" / "adapter_model.safetensors").stat().st_size
@@ -228,6 +235,7 @@ def test_a_run_that_is_still_going_or_has_no_checkpoint_is_left_alone(finished):
         Run(["fit", f"--ckpt_path={finished}"])
 
 
+@pytest.mark.guard
 def test_last_takes_the_same_command_again_but_not_another_experiment(tiny_model, tmp_path):
     args = [*small_run_args(tiny_model, tmp_path), "--trainer.callbacks+=EarlyStopping"]
     args += ["--trainer.callbacks.monitor=val/return", "--trainer.callbacks.patience=99"]
@@ -239,6 +247,7 @@ def test_last_takes_the_same_command_again_but_not_another_experiment(tiny_model
             Run([*args, "--ckpt_path=last", option])
 
 
+@pytest.mark.guard
 def test_weights_that_diverged_leave_a_checkpoint_that_trains(finished):
     wild = ["--model.lr=1e30", "--model.anneal_lr=false", "--data.minibatch_size=8"]
     with pytest.raises(UserError, match="not finite") as stop:

@@ -60,6 +60,7 @@ def test_training_tasks_are_fresh_and_held_out_ones_fixed(run):
     assert tasks("train-0002")[::2] == tasks("train-0002")[1::2]
 
 
+@pytest.mark.guard
 def test_the_saved_config_repeats_the_run_in_a_new_folder(run):
     again = Run(["fit", "--config", str(run.path / "config.yaml")])
     assert again.path != run.path
@@ -67,6 +68,7 @@ def test_the_saved_config_repeats_the_run_in_a_new_folder(run):
     assert again.episodes("train-0003") == run.episodes("train-0003")
 
 
+@pytest.mark.guard
 def test_a_lightning_logger_gets_one_row_an_epoch(tiny_model, tmp_path):
     logger = {"class_path": "CSVLogger", "init_args": {"save_dir": str(tmp_path), "name": "own"}}
     run = small_run(tiny_model, tmp_path, {"trainer.logger": json.dumps(logger)})
@@ -77,6 +79,7 @@ def test_a_lightning_logger_gets_one_row_an_epoch(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.guard
 def test_no_held_out_webshop_product_is_trained_on(tiny_model, tmp_path, seed):
     options = {
         "seed_everything": seed,

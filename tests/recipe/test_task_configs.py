@@ -7,11 +7,14 @@ import pytest
 from recipe.cpu_overlay import with_cpu_overlays
 from tests.support.runs import ROOT, Run, flags
 
+pytestmark = pytest.mark.guard
+
 FEW = {
     "trainer.accelerator": "cpu",
     "trainer.max_epochs": 3,
     "trainer.enable_progress_bar": False,
     "model.base_model": "builtin-tiny",
+    "model.entropy_coef": 0.01,  # this model earns nothing, which alone would give no gradient
     "data.demos": 2,
     "data.episodes_per_epoch": 2,
     "data.val_episodes": 1,

@@ -77,6 +77,7 @@ def test_a_non_finite_gradient_changes_nothing_and_is_reported(tiny_model, tmp_p
     assert steps_taken(run) == [{3}, {3}]
 
 
+@pytest.mark.guard
 def test_groups_with_equal_returns_are_counted_and_teach_nothing(tiny_model, tmp_path):
     options = {**overlay("grpo"), **ONLY_RL, "data.group_size": 2, "data.episodes_per_epoch": 64}
     run = small_run(tiny_model, tmp_path, {**options, "data.env": "tests.support.envs.Forks"})
@@ -115,6 +116,7 @@ def test_each_optimisers_gradient_is_clipped_and_its_norm_logged_before_that(tin
     assert run.metric("policy/grad_norm")[0] > 0.01
 
 
+@pytest.mark.guard
 def test_float16_gradients_are_unscaled(tiny_model, tmp_path):
     options = {"trainer.max_epochs": 1, "model.sft_lr": 0, "data.val_episodes": 0}
     half, full = (

@@ -86,3 +86,11 @@ class Forks:
     def step(self, action):
         reward, self.state = self.branches[self.state][self.branch(action)]
         return self.state or "", self.pay * reward, self.state is None, False, {}
+
+
+class Tipping(Doors):
+    """Adds a tip that depends on the task, so returns differ before any door is found."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + self.rng.random() / 10, *rest

@@ -64,6 +64,7 @@ def test_an_episode_is_graded_in_a_second_container(row, start, play_expert, tmp
         assert IMAGE in call and call[call.index("--network") + 1] == "none"
 
 
+@pytest.mark.guard
 def test_the_deadline_and_background_jobs_are_handled_inside(row, start, tmp_path):
     env = start(row, sandbox="docker", command_timeout=2)
     # A `sleep` that lived on would hold the output open, and the lock.

@@ -15,6 +15,8 @@ from envs.textworld import generator
 from envs.textworld.generator import Custom, split_of_solution
 from tests.support.conformance import run, total
 
+pytestmark = pytest.mark.guard
+
 SPLITS = ("train", "val", "test")
 
 

@@ -27,6 +27,8 @@ from tests.support.envs import Doors
 from tests.support.runs import ROOT, SMALL_RUN, Run, overlay, small_run
 from tests.support.stopping import at_call, sending
 
+pytestmark = pytest.mark.guard
+
 
 class Broken(Doors):
     def __init__(self):
@@ -125,6 +127,7 @@ def test_runs_that_share_their_sft_equal_runs_made_alone(bench, tiny_model, tmp_
         "model.critic_layers": 1,
         "data.episodes_per_epoch": 6,
         "data.passes": 2,
+        "data.strategy": "datamodules.Strategy",
         "data.reward_density": "success",
         "data.minibatch_size": 3,
         "data.temperature": 0.8,
