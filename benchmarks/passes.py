@@ -83,6 +83,8 @@ def count(options: list[str], free_gib: float = 7.25) -> Count:
             "data.env": "benchmarks.workloads.GuidedShop",
             "data.env.layout": "official",
             "data.max_reply_tokens": 16,
+            "data.episodes_per_epoch": 16,  # a quarter of the config's, in as many minibatches
+            "data.minibatch_size": 4,
             "data.val_episodes": 0,
             "phases.sft_epochs": 0,
             "phases.critic_warmup_epochs": 0,

@@ -85,11 +85,12 @@ def _require_agreement(
 
 def _untie_if_adapted(model: PreTrainedModel, adapted: PreTrainedModel) -> None:
     """Merging into one of two tied matrices would change the other too."""
-    head: Any
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    head: Any = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
     ends = adapted.get_output_embeddings(), adapted.get_input_embeddings()
     if head.weight is embedding.weight and any(isinstance(end, LoraLayer) for end in ends):
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        tied: Any = head.weight
+        head.weight = torch.nn.Parameter(tied.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = {}
 

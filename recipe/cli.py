@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -137,7 +137,7 @@ class RecipeCLI(LightningCLI):
                 f"The config has format {options.format}; this release reads up to {CONFIG_FORMAT}."
             )
         self._require_objects(options)
-        parser = self._parser(self.subcommand)
+        parser = cast(RecipeParser, self._parser(self.subcommand))
         stored = (self._checkpoint or {}).get(RolloutDataModule.__qualname__, {})
         options.data.date = options.data.date or stored.get("date") or date.today().isoformat()
         options.code_folders = folders_in_use(self._code_folders, options.as_dict())

@@ -15,6 +15,8 @@ from envs.errors import UserError
 
 # These layers' weights are read directly by their fused kernels, so peft refuses them.
 _MAMBA_TYPES, _MAMBA_LAYERS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"), ("out_proj",)
+# Beside fused experts, peft takes a layer of one of these names to mean the experts too.
+_EXPERT_LAYERS = ("gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
 def text_decoder(model: PreTrainedModel) -> tuple[str, nn.Module]:
@@ -37,8 +39,11 @@ def for_text_layers(lora: LoraConfig, base: PreTrainedModel) -> LoraConfig:
     ):
         return lora
     head = base.get_output_embeddings()
+    has_fused = any("experts" in name and weight.ndim == 3 for name, weight in base.named_parameters())
     names = []
     for name, layer in base.named_modules():
+        if has_fused and name.rpartition(".")[2] in _EXPERT_LAYERS:
+            continue
         wanted = any(f".{name}".endswith(f".{target}") for target in listed)
         if "all-linear" in listed and isinstance(layer, nn.Linear | Conv1D) and layer is not head:
             wanted = wanted or not (is_mamba and name.endswith(_MAMBA_LAYERS))

@@ -5,6 +5,7 @@ So the policy moves a little in a few directions, and a loss's change is set bes
 """
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -31,7 +32,8 @@ LAST_POSITION = 4096  # near the start of a text, RoPE turns too little for a fa
 TOLERANCES = {torch.float32: 0.05, torch.float16: 0.15, torch.bfloat16: 0.25}
 # The loss's change that a step aims at: enough to drown rounding, yet nearly linear.
 CHANGES = {torch.float32: 0.05, torch.float16: 0.4, torch.bfloat16: 1.0}
-STEP_SIZES = (1.0, 0.35, 2.5)  # any one may meet rounding or curvature, so a direction fails only at all
+STEP_SIZES = (1.0, 0.35, 2.5)  # any may meet rounding or curvature, so a direction fails only at all
+FINEST_STEP = 0.12  # only for a loss that is curved, since rounding alone could make a wrong gradient fit
 NEGLIGIBLE_SHARE = 0.01  # of the gradient's norm; such a part would need a step too long to be linear
 
 
@@ -40,11 +42,21 @@ def check_gradient(scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> float:
     dtype = scorer.backbone.dtype
     with _Probe(scorer, tokenizer).restoring() as probe:
         misses = probe.misses(CHANGES[dtype], TOLERANCES[dtype])
-    worst = max(misses, key=misses.__getitem__, default="")
+    largest = max(misses.values(), default=0.0)
+    if largest <= TOLERANCES[dtype]:
+        return largest
+    where = f"on {scorer.backbone.device} in {str(dtype).removeprefix('torch.')}"
+    worst = max(misses.keys() - probe.curved, key=misses.__getitem__, default="")
     if misses.get(worst, 0.0) <= TOLERANCES[dtype]:
-        return misses.get(worst, 0.0)
+        warnings.warn(
+            f"The gradient could not be confirmed {where}: a loss's change missed its prediction by "
+            f"{largest:.0%}, but was not in proportion to the step either. A short run with "
+            "model.dtype=float32 checks it more finely.",
+            stacklevel=1,
+        )
+        return largest
     raise UserError(
-        f"The gradient is wrong on {scorer.backbone.device} in {str(dtype).removeprefix('torch.')}: along "
+        f"The gradient is wrong {where}: along "
         f"{worst}, a loss's change and the gradient's prediction of it differed by {misses[worst]:.0%}. "
         "Some layer's backward pass does not match its forward pass. Remove any package or patch that "
         "replaces the model's kernels, or try another model.dtype or model.quantization. "
@@ -79,6 +91,7 @@ class _Probe:
         # With no padding, the second branch attends as a real one does.
         self._scorer = replace(scorer, micro_batch_tokens=2 * TOKENS, max_padding=0, first_position=first)
         self._routing: _FixedRouting | None = None
+        self.curved: set[str] = set()  # directions whose slope falls as the step grows
         ids = tokenizer.encode(_TEXT, add_special_tokens=False)[:TOKENS]
         fork, side = len(ids) // 2, len(ids) * 3 // 4  # two branches, as in a real pack
         self._turns = [
@@ -130,13 +143,14 @@ class _Probe:
                 steps[f"the gradient of {kind}"] = part, change / slope
         misses = dict.fromkeys(steps, 1.0)
         for name, (direction, step) in steps.items():
-            for factor in STEP_SIZES:
-                predicted = factor * step * _dot(gradient, direction)
-                changed = float(self._response(direction, factor * step) @ weighting)
-                if math.isfinite(changed):
-                    misses[name] = min(
-                        misses[name], abs(changed - predicted) / max(abs(changed), abs(predicted))
-                    )
+            predicted, slopes = step * _dot(gradient, direction), []
+            for factor in (*STEP_SIZES, FINEST_STEP):
+                if factor == FINEST_STEP:
+                    if abs(slopes[-1]) >= (1 - tolerance / 2) * abs(slopes[0]):
+                        break
+                    self.curved.add(name)
+                slopes.append(float(self._response(direction, factor * step) @ weighting) / factor)
+                misses[name] = min(misses[name], _gap(slopes[-1], predicted))
                 if misses[name] <= tolerance:
                     break
         return misses
@@ -179,6 +193,10 @@ class _Probe:
     def _move(self, direction: list[Tensor], step: float) -> None:
         for weight, centre, part in zip(self._weights, self._centre, direction, strict=True):
             weight.copy_(centre + step * part if step else centre)
+
+
+def _gap(one: float, other: float) -> float:
+    return abs(one - other) / (max(abs(one), abs(other)) or 1.0) if math.isfinite(one + other) else 1.0
 
 
 def _dot(first: list[Tensor], second: list[Tensor]) -> float:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import yaml
@@ -12,13 +13,14 @@ from recipe.card import refuse_unusable_card
 from recipe.cli import RecipeCLI, quieten_libraries
 from recipe.cpu_overlay import with_cpu_overlays
 from recipe.own_code import folders_in_use
+from recipe.parser import RecipeParser
 from recipe.study.spec import Budget, Study, flags
 from recipe.study.store import Resolved
 
 
 class _Resolver(RecipeCLI):
     def instantiate_classes(self) -> None:
-        parser, options = self._parser("fit"), self.config.fit
+        parser, options = cast(RecipeParser, self._parser("fit")), self.config.fit
         options.code_folders = folders_in_use(self._code_folders, options.as_dict())
         self.resolved = Resolved(
             yaml.safe_load(parser.dump(options, skip_unset=False)), parser.changed(options)

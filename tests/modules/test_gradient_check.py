@@ -1,5 +1,7 @@
 """The check before training, against backward passes that are planted wrong."""
 
+import warnings
+
 import pytest
 import torch
 from transformers.models.llama import modeling_llama
@@ -82,7 +84,16 @@ def test_a_planted_backward_pass_is_caught(tiny_model, monkeypatch, dtype, plant
 )
 def test_no_architecture_raises_a_false_alarm(tmp_path, model_type, dtype):
     agent = new_agent(save_architecture(tmp_path, model_type), dtype)
-    assert check_gradient(agent.learner.scorer, agent.tokenizer) > 0
+    with warnings.catch_warnings(action="error"):
+        assert check_gradient(agent.learner.scorer, agent.tokenizer) > 0
+
+
+def test_a_loss_too_curved_for_its_steps_gives_a_warning_and_no_verdict(tmp_path, monkeypatch):
+    monkeypatch.setattr("modules.training.gradient_check.STEP_SIZES", (1.0, 2.5))
+    monkeypatch.setattr("modules.training.gradient_check.FINEST_STEP", 0.8)
+    agent = new_agent(save_architecture(tmp_path, "gemma2"), "bfloat16")  # its scores are capped at 0.1
+    with pytest.warns(UserWarning, match="could not be confirmed"):
+        check_gradient(agent.learner.scorer, agent.tokenizer)
 
 
 def test_it_stops_the_run_before_any_update(tiny_model, tmp_path, monkeypatch, capsys):
