@@ -43,11 +43,13 @@ def measured_and_estimated(agent: Agent, workload: Workload, context: int) -> tu
     return peak.bytes, estimate_memory(config, agent, context, workload.episodes, DEVICE).peak
 
 
-def estimate(model: str = "qwen2.5-3b-shape", context: int = 4096, parallel_episodes: int = 32) -> None:
-    """For a GPU in 16-bit arithmetic. It loads no weights."""
+def estimate(
+    model: str = "qwen2.5-3b-shape", context: int = 4096, parallel_episodes: int = 32, card_gib: float = 12
+) -> None:
+    """For a GPU in 16-bit arithmetic, whose size bounds the cache. It loads no weights."""
     config = config_of(model) if model in SHAPES else load_config(model)
     agent = make_agent(model, context, dtype="bfloat16")
-    parts = estimate_memory(config, agent, context, parallel_episodes, torch.device("cuda"))
+    parts = estimate_memory(config, agent, context, parallel_episodes, torch.device("cuda"), card_gib)
     named = {**asdict(parts), "peak": parts.peak}
     print(f"{model}, in GiB:", ", ".join(f"{name} {size / GIB:.2f}" for name, size in named.items()))
 
