@@ -1,45 +1,38 @@
 """Files of demonstrations: JSON Lines or one JSON array, of `messages` or ShareGPT `conversations`."""
 
 import json
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from datamodules.chat.template import REASONING_FIELDS
+from datamodules.chat.replies import THINK_END
 from envs.errors import UserError
+from envs.json_rows import json_rows, read_text
+from envs.messages import Message, Tool, tidy_messages, tidy_tools, unanswered
 
 MAX_FILE_BYTES = 2**31
 MAX_MESSAGES = 10_000
-
-_ROLES = {"human": "user", "observation": "user", "gpt": "assistant", "function_call": "assistant"}
-_SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
 class Conversation:
     place: str  # its line, and its number in an array
     system: str | None
-    exchanges: list[tuple[str, str]]  # each observation, and the reply to it
+    exchanges: list[tuple[str, str]]  # each observation, and the text of the reply to it
     unanswered: bool  # it closes with an observation, which has nothing to teach
     unweighted: bool  # it marks a reply as not to be trained on
-    unread: bool  # it has tool calls, or a system prompt that is not used
-    reasonings: tuple[str, ...] = ()  # for each reply, what a field beside its content holds
+    unread: bool  # it has a system prompt that is not used
+    messages: list[Message] = field(
+        default_factory=list
+    )  # after the system prompt; a reply may have `weight`
+    tools: list[Tool] | None = None  # None where the row does not say
 
 
 def read_conversations(path: Path, max_chars: int) -> list[Conversation]:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UserError(f"data.demos, {path}, is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB.")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read data.demos, {path}: {error}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"Cannot read data.demos, {path}, line {line}: save it as UTF-8. {error}") from error
+    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"data.demos, {path}, is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB.")
     conversations = []
-    for line, number, row in _rows(text, path):
+    for line, number, row in json_rows(read_text(path, "data.demos"), path):
         try:
             conversations.append(_conversation(row, f"{line}#{number}" if number else str(line), max_chars))
         except ValueError as error:
@@ -49,35 +42,6 @@ def read_conversations(path: Path, max_chars: int) -> list[Conversation]:
     return conversations
 
 
-def _rows(text: str, path: Path) -> Iterator[tuple[int, int, Any]]:
-    """Each row, after the line on which it starts and its number in the array; 0 if there is none."""
-    decoder, line, counted, number = json.JSONDecoder(), 1, 0, 0
-
-    def after_space(position: int) -> int:
-        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
-
-    position = after_space(0)
-    in_array = text.startswith("[", position)
-    position = after_space(position + in_array)
-    while position < len(text) or in_array:
-        line, counted = line + text.count("\n", counted, position), position
-        if in_array and text.startswith("]", position):
-            if after_space(position + 1) < len(text):
-                raise UserError(
-                    f'{path}, line {line}: more follows the array. Rows need "messages" around them.'
-                )
-            return
-        try:
-            row, end = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{path}, line {line}: the row that starts here is not JSON. {error}") from error
-        number += in_array
-        yield line, number, row
-        position = after_space(end)
-        if in_array and text.startswith(",", position):
-            position = after_space(position + 1)
-
-
 def _conversation(row: Any, place: str, max_chars: int) -> Conversation:
     fields = row if isinstance(row, dict) else {}
     listed = fields.get("messages") or fields.get("conversations")
@@ -85,47 +49,79 @@ def _conversation(row: Any, place: str, max_chars: int) -> Conversation:
         raise ValueError('expected an object with a list of "messages" or "conversations"')
     if len(listed) > MAX_MESSAGES:
         raise ValueError(f"{len(listed):,} messages are over the limit of {MAX_MESSAGES:,}")
-    messages = [_message(message, number, max_chars) for number, message in enumerate(listed, start=1)]
-    first = 1 if messages[0][0] == "system" else 0
-    for index, (role, _) in enumerate(messages[first:]):
-        expected = "assistant" if index % 2 else "user"
-        if role != expected:
-            raise ValueError(f"message {first + index + 1} has the role {role!r:.40}, expected {expected!r}")
-    texts = [text for _, text in messages[first:]]
-    if len(texts) < 2:
-        raise ValueError("there is no assistant message to learn from")
-    system = messages[0][1] if first else None
+    messages = tidy_messages(_from_sharegpt(listed))
+    for number, (message, given) in enumerate(zip(messages, listed, strict=True), start=1):
+        _check_length(message, number, max_chars)
+        if message["role"] == "assistant" and _is_unweighted(given, number):
+            message["weight"] = 0
+    system = messages.pop(0)["content"] if messages[0]["role"] == "system" else None
     if (
         system is None and fields.get("system") and not fields.get("messages")
     ):  # ShareGPT's other place for it
-        system = _message({"content": fields["system"]}, 0, max_chars)[1]
-    unweighted = any(0 in (reply.get("weight"), reply.get("loss")) for reply in listed[first + 1 :: 2])
-    unread = any(message.get("tool_calls") for message in listed) or fields.get("system") not in (
-        None,
-        "",
+        [message] = tidy_messages([{"role": "system", "content": fields["system"]}])
+        system = _check_length(message, 0, max_chars)["content"]
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not replies:
+        raise ValueError("there is no assistant message to learn from")
+    exchanges = [
+        ("\n".join(one["content"] for one in unanswered(messages[start:index])), messages[index]["content"])
+        for start, index in zip([0, *replies], replies, strict=False)
+    ]
+    tools = fields.get("tools", fields.get("functions"))
+    return Conversation(
+        place,
         system,
+        exchanges,
+        unanswered=messages[-1]["role"] != "assistant",
+        unweighted=any("weight" in message for message in messages),
+        unread=fields.get("system") not in (None, "", system),
+        messages=messages,
+        tools=None if tools is None else tidy_tools(tools),
     )
-    exchanges = list(zip(texts[::2], texts[1::2], strict=False))
-    reasonings = tuple(_reasoning(reply, max_chars) for reply in listed[first + 1 :: 2])
-    return Conversation(place, system, exchanges, len(texts) % 2 == 1, unweighted, unread, reasonings)
 
 
-def _reasoning(reply: dict[str, Any], max_chars: int) -> str:
-    text = next(filter(None, map(reply.get, REASONING_FIELDS)), "")
-    if not isinstance(text, str) or len(text) > max_chars:
-        raise ValueError(f"a reply's reasoning must be text of at most {max_chars:,} characters")
-    return text
-
-
-def _message(message: Any, number: int, max_chars: int) -> tuple[Any, str]:
-    fields = message if isinstance(message, dict) else {}
-    role, text = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-    if isinstance(text, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in text):
-        text = "".join(part["text"] for part in text)
-    if not isinstance(text, str):
-        raise ValueError(f'message {number} needs a "role" and a "content" that is text')
-    if len(text) > max_chars:
+def _check_length(message: Message, number: int, max_chars: int) -> Message:
+    arguments = (call["function"]["arguments"] for call in message.get("tool_calls", ()))
+    if (
+        longest := max(map(len, (message["content"], message.get("reasoning_content", ""), *arguments)))
+    ) > max_chars:
         raise ValueError(
-            f"message {number} has {len(text):,} characters, over data.max_observation_chars={max_chars}"
+            f"message {number} has {longest:,} characters, over data.max_observation_chars={max_chars}"
         )
-    return _ROLES.get(role, role) if isinstance(role, str) else role, text
+    return message
+
+
+def _is_unweighted(reply: dict[str, Any], number: int) -> bool:
+    marks = [reply[key] for key in ("weight", "loss", "train") if reply.get(key) is not None]
+    if any(mark not in (0, 1) for mark in marks):
+        raise ValueError(f"message {number} has the weight {marks[0]!r:.20}, which can be only 0 or 1")
+    return 0 in marks
+
+
+def _from_sharegpt(listed: list[Any]) -> list[Any]:
+    """In OpenAI's names. A `function_call` that is no JSON is a reply, and what follows it a user's."""
+    messages, is_calling = [], False
+    for given in listed:
+        message = dict(given) if isinstance(given, dict) else {}
+        role = message.setdefault("role", message.get("from"))
+        text = message.setdefault("content", message.get("value"))
+        if role == "function_call":
+            message |= {"role": "assistant", **_as_calls(text)}
+        elif role == "observation":
+            message["role"] = "tool" if is_calling else "user"
+        is_calling = bool(message.get("tool_calls")) or (is_calling and message["role"] == "tool")
+        messages.append(message)
+    return messages
+
+
+def _as_calls(value: Any) -> dict[str, Any]:
+    thought, closed, text = (
+        value.rpartition(THINK_END) if isinstance(value, str) else ("", "", json.dumps(value))
+    )
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    are_calls = calls and all(isinstance(call, dict) and "name" in call for call in calls)
+    return {"content": thought + closed + "\n\n" * bool(closed), "tool_calls": calls} if are_calls else {}

@@ -5,14 +5,16 @@ from pathlib import Path
 
 from lightning.pytorch.utilities import rank_zero_warn
 
+from datamodules.chat.arranging import one_call_each
 from datamodules.chat.replies import THINK_END
-from datamodules.demo_file import Conversation, read_conversations
+from datamodules.demo_file import read_conversations
 from datamodules.episode import Episode, Turn
 from datamodules.playing.collector import Pacing, Progress, play_tasks, require_some_play
 from datamodules.playing.game import Game, Rules, Task
 from datamodules.playing.pool import EnvPool
 from datamodules.ranks import ALONE, Ranks
 from envs.errors import UserError
+from envs.messages import Message, Tool, calls_of, unanswered
 
 
 def play_expert(
@@ -37,26 +39,35 @@ def play_expert(
     return play_tasks(tasks, pool, rules, respond, pacing, progress, ranks)
 
 
-def read_demos(path: Path, instructions: str, rules: Rules) -> list[Episode]:
-    """Rows without a system message get `instructions`."""
+def read_demos(path: Path, instructions: str, rules: Rules, tools: Sequence[Tool] = ()) -> list[Episode]:
+    """Rows without a system message get `instructions`, and those that name no tools get `tools`."""
     rows = read_conversations(path, rules.max_observation_chars)
     episodes = [Episode(task=f"{path.name}:{row.place}", group=group) for group, row in enumerate(rows)]
     for episode, row in zip(episodes, rows, strict=True):
-        _add_turns(episode, instructions if row.system is None else row.system, row, rules)
+        system = instructions if row.system is None else row.system
+        try:
+            _add_turns(episode, system, row.messages, tools if row.tools is None else row.tools, rules)
+        except UserError as error:
+            raise UserError(f"{path}, line {row.place.replace('#', ', row ')}: {error}") from error
+    weighted = [[one for one in row.messages if _is_trained(one)] for row in rows]
+    if not any(weighted):
+        raise UserError(f"Every reply in {path} is marked as not for training.")
     require_some_play(episodes, rules)
     faults = {
         "end with a message that has no reply, which is left out": [row.unanswered for row in rows],
-        'have "tool_calls" or a "system" outside their messages\' text, which is left out': [
-            row.unread for row in rows
-        ],
+        'have a "system" beside their messages, which is left out': [row.unread for row in rows],
         "have reasoning, which is left out, because this template's prompt closes the think block. Set "
         "data.chat_template_kwargs={enable_thinking: true} to train on it": [
             not rules.chat.form.allows_reasoning
-            and (any(row.reasonings) or any(THINK_END in reply for _, reply in row.exchanges))
-            for row in rows
+            and any("reasoning_content" in one or THINK_END in one["content"] for one in replies)
+            for replies in weighted
         ],
-        "mark a reply as not for training, which is trained on all the same": [
-            row.unweighted for row in rows
+        "have an empty reply, which teaches the model to say nothing": [
+            any(not _answer(one) and "tool_calls" not in one for one in replies) for replies in weighted
+        ],
+        "have text beside a call, which this template leaves out of the reply": [
+            any("tool_calls" in one and _answer(one) and not rules.chat.calls.keeps_text for one in replies)
+            for replies in weighted
         ],
     }
     _warn(episodes, faults)
@@ -79,6 +90,16 @@ def warn_of_losses(episodes: list[Episode], rules: Rules) -> None:
     _warn(episodes, faults)
 
 
+def warn_of_held_out_tasks(episodes: list[Episode], pool: EnvPool) -> None:
+    if pool.traits().has_rows:
+        env = pool.take()
+        splits = env.held_out([episode.turns[0].observation if episode.turns else "" for episode in episodes])
+        pool.give_back(env)
+        _warn(
+            episodes, {"hold held-out tasks, so held-out results will be too high": list(map(bool, splits))}
+        )
+
+
 def _warn(episodes: list[Episode], faults: dict[str, list[bool]]) -> None:
     for fault, found in faults.items():
         if any(found):
@@ -86,14 +107,37 @@ def _warn(episodes: list[Episode], faults: dict[str, list[bool]]) -> None:
             rank_zero_warn(f"{sum(found)} of {len(episodes)} demonstrations {fault}. The first is {first!r}.")
 
 
-def _add_turns(episode: Episode, system: str, row: Conversation, rules: Rules) -> None:
-    for (observation, reply), reasoning in zip(row.exchanges, row.reasonings, strict=True):
-        context_ids = rules.chat.context_ids(system, episode.turns, observation)
-        reply_ids = rules.chat.reply_ids(reply, reasoning)
+def _add_turns(
+    episode: Episode, system: str, said: list[Message], tools: Sequence[Tool], rules: Rules
+) -> None:
+    chat, messages = rules.chat, [{"role": "system", "content": system}] * bool(system) + said
+    calls_tools = bool(tools) or any("tool_calls" in one for one in messages)
+    if calls_tools and not chat.calls.allows_several:
+        messages = one_call_each(messages)
+    sampled: dict[int, Turn] = {}
+    for index, reply in enumerate(messages):
+        if not _is_trained(reply):
+            continue
+        context_ids, reply_ids = chat.prompt_ids(messages[:index], tools, sampled), chat.message_ids(reply)
         if len(context_ids) + len(reply_ids) > rules.max_context_tokens:
             episode.end, episode.hit_context_limit = "truncated", True
             return
-        action = rules.reply_format.parse(reply)
-        episode.add(
-            Turn(observation, reply, action or "", 0.0, context_ids, reply_ids, malformed=action is None)
+        heard, calls = unanswered(messages[:index]), calls_of(reply)
+        text = chat.reply_text(reply_ids) if calls else reply["content"]
+        action = text.rpartition(THINK_END)[2].strip() if calls_tools else rules.reply_format.parse(text)
+        turn = Turn(
+            "\n".join(one["content"] for one in heard), text, action or "", 0.0, context_ids, reply_ids
         )
+        turn.malformed, turn.tool_calls = action is None, calls
+        turn.sees_results = {one["role"] for one in heard} == {"tool"}
+        episode.add(turn)
+        if not calls:  # a message with calls stays the template's to write, wherever it puts their text
+            sampled[index] = turn
+
+
+def _is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and "weight" not in message
+
+
+def _answer(reply: Message) -> str:
+    return reply["content"].rpartition(THINK_END)[2].strip()

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -45,6 +45,8 @@ class Turn:
     loss_advantages: Tensor = field(default_factory=_unset)  # whitened, if that is asked for
     importance_weights: Tensor = field(default_factory=_unset)  # only for a sampler that is not the trainer
     cut_in_reasoning: bool = False  # one kind of malformed
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each with a name and arguments
+    sees_results: bool = False  # its observation is what tools returned
 
 
 @dataclass(eq=False)

@@ -35,6 +35,10 @@ def _turn_row(turn: Turn, token_ids: bool) -> dict[str, Any]:
         "action": turn.action,
         "reward": turn.reward,
     }
+    if turn.sees_results:
+        row["observation_role"] = "tool"
+    if turn.tool_calls:
+        row["tool_calls"] = turn.tool_calls
     if len(turn.sampled_logprobs):
         row["logprob"] = turn.sampled_logprobs.sum().item()
     if len(turn.advantages):

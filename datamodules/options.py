@@ -21,7 +21,7 @@ class DataOptions:
     """The arguments of `RolloutDataModule`.
 
     Args:
-        env: Makes one instance of the environment.
+        env: Makes one instance of the environment. A run of SFT alone, on a file, needs none.
         val_env: Makes the environment for held-out tasks, if that is a different one.
         episodes_per_epoch: Episodes played in each epoch after SFT.
         group_size: Episodes that play the same task.
@@ -62,7 +62,7 @@ class DataOptions:
             run began.
     """
 
-    env: EnvFactory
+    env: EnvFactory | None = None
     val_env: EnvFactory | None = None
     episodes_per_epoch: int = 64
     group_size: int = 1
@@ -98,6 +98,8 @@ class DataOptions:
     date: str | None = None
 
     def __post_init__(self) -> None:
+        if self.env is None and self.val_env is None:
+            self.val_episodes = 0
         require_positive(
             "data",
             episodes_per_epoch=self.episodes_per_epoch,

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from transformers import PreTrainedTokenizerBase
 
 from datamodules.checks import require_positive
-from datamodules.demos import play_expert, read_demos, warn_of_losses
+from datamodules.demos import play_expert, read_demos, warn_of_held_out_tasks, warn_of_losses
 from datamodules.episode import Episode, Minibatch, Phase, Rollout
 from datamodules.hooks import epoch_step, listeners, report_progress
 from datamodules.minibatches import Batch, LazyLoader, deal
@@ -27,7 +27,7 @@ from datamodules.ranks import ranks_of
 from datamodules.released import takes
 from datamodules.sampling import Sampler, SamplingSettings
 from datamodules.schedule import Schedule
-from envs.base import Split
+from envs.base import NoEnvironment, Split
 from envs.errors import UserError
 
 __all__ = ["Batch", "LazyLoader", "Policy", "RolloutDataModule"]
@@ -61,7 +61,7 @@ class RolloutDataModule(LightningDataModule):
             options.temperature if options.val_temperature is None else options.val_temperature
         )
         self._date_is_chosen, options.date = bool(options.date), options.today().isoformat()
-        self.train_pool = options.pool(options.env)
+        self.train_pool = options.pool(options.env or NoEnvironment)
         self.val_pool = options.pool(options.val_env) if options.val_env else self.train_pool
         self.pacing, self._strategy = options.pacing(), options.strategy or Strategy()
         # Every task, sample and shuffle is a function of this seed and the epoch.
@@ -80,6 +80,7 @@ class RolloutDataModule(LightningDataModule):
         self.rules = self.rules_for(self._policy.tokenizer)
         self._held_out_indices: dict[Split, list[int]] = {}
         if schedule:
+            self.require_an_environment(schedule, self._trainer.max_epochs)
             # Each epoch has a loader of its own, because the phases' differ in length.
             self._trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
             self.follow(schedule)
@@ -117,6 +118,25 @@ class RolloutDataModule(LightningDataModule):
         if schedule.sft_epochs and self.needs_demonstrations:
             self._demonstrations = self._load_demonstrations()
 
+    def read_demos(self, rules: Rules) -> list[Episode]:
+        traits = self.train_pool.traits()
+        path = Path(str(self.options.demos)).expanduser()
+        episodes = read_demos(
+            path, rules.instructions(traits.system_prompt, not traits.has_rows), rules, traits.tools
+        )
+        warn_of_held_out_tasks(episodes, self.val_pool)
+        return episodes
+
+    def require_an_environment(self, schedule: Schedule, max_epochs: int | None) -> None:
+        """Only SFT on a file goes without one."""
+        if self.options.env is None and (
+            isinstance(self.options.demos, int) or not 0 < (max_epochs or 0) <= schedule.sft_epochs
+        ):
+            raise UserError(
+                "data.env is required. Only a run of SFT alone goes without it: give data.demos a file, and "
+                "make phases.sft_epochs and trainer.max_epochs equal."
+            )
+
     def train_dataloader(self) -> LazyLoader[Minibatch]:
         epoch, options = self._trainer.current_epoch, self.options
         phase = self.schedule.phase_at(epoch)
@@ -146,6 +166,7 @@ class RolloutDataModule(LightningDataModule):
             "seed": self.seed,
             "date": self.options.date,
             "next_task": self._next_task,
+            "has_met_tools": hasattr(self, "rules") and self.rules.chat.has_met_tools,
             "strategy": {kind: self._strategy.state_dict()},
         }
 
@@ -154,6 +175,7 @@ class RolloutDataModule(LightningDataModule):
             self.options.date = state_dict["date"]
             self.rules = self.rules_for(self._policy.tokenizer)
             self.follow(self.schedule)
+        self.rules.chat.has_met_tools |= state_dict.get("has_met_tools", False)
         if self._trainer.state.fn != "fit":
             return
         self._next_task = state_dict.get("next_task")
@@ -255,8 +277,7 @@ class RolloutDataModule(LightningDataModule):
                     "No demonstration ended with info['success']. Check the environment's expert()."
                 )
         else:
-            instructions = self.rules.instructions(self.train_pool.traits().system_prompt)
-            episodes = read_demos(Path(options.demos).expanduser(), instructions, self.rules)
+            episodes = self.read_demos(self.rules)
         warn_of_losses(episodes, self.rules)
         return episodes
 

@@ -9,6 +9,7 @@ from envs.mixture import Mixture
 from envs.remote import Remote
 from envs.sokoban import Sokoban
 from envs.swegym import SWEGym
+from envs.tasks import Tasks
 from envs.textworld import TextWorld
 from envs.webshop import WebShop
 
@@ -21,6 +22,7 @@ __all__ = [
     "Remote",
     "SWEGym",
     "Sokoban",
+    "Tasks",
     "TextWorld",
     "UserError",
     "WebShop",

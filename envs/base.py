@@ -4,7 +4,7 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NoReturn, get_args
 
 from envs.errors import EnvFault, UserError
 
@@ -21,7 +21,8 @@ FIRST_TRAINING_SEED = 2**24
 class Env(ABC):
     """An optional base class: any object with `reset` and `step` can be trained on.
 
-    An environment may also define `expert() -> str`, the next action of a good solution.
+    An environment may also define `expert() -> str`, the next action of a good solution. Any of its
+    methods may be async.
     """
 
     system_prompt: str = ""
@@ -41,6 +42,21 @@ class Env(ABC):
     def close(self) -> None:  # noqa: B027 - most environments hold nothing
         """Release what the environment holds."""
 
+    def _more_traits(self) -> dict[str, Any]:
+        return {}
+
+
+class NoEnvironment(Env):
+    """Stands in for one, in a run of SFT alone."""
+
+    in_process = True
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> NoReturn:
+        raise UserError("There is nothing to play: data.env is not set.")
+
+    def step(self, action: str) -> NoReturn:
+        self.reset()
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -50,6 +66,9 @@ class Traits:
     system_prompt: str
     expert: bool
     in_process: bool
+    tools: tuple[dict[str, Any], ...] = ()
+    notices: tuple[str, ...] = ()  # what the user should hear once, before a run
+    has_rows: bool = False  # its tasks come from a file, so it has `held_out` and `guesses`
 
 
 def traits_of(env: Any) -> Traits:
@@ -58,7 +77,8 @@ def traits_of(env: Any) -> Traits:
         if not callable(getattr(env, method, None)):
             raise UserError(f"{name} is not an environment: it has no {method}() method.")
     expert = callable(getattr(env, "expert", None))
-    return Traits(name, getattr(env, "system_prompt", ""), expert, bool(getattr(env, "in_process", False)))
+    usual = name, getattr(env, "system_prompt", ""), expert, bool(getattr(env, "in_process", False))
+    return Traits(*usual, **env._more_traits()) if isinstance(env, Env) else Traits(*usual)
 
 
 def checked_reset(result: Any) -> tuple[str, Info]:

@@ -9,6 +9,7 @@ from math import inf
 from pkgutil import resolve_name
 from typing import Any
 
+from envs.awaiting import awaited
 from envs.base import FIRST_TEST_SEED, Env, Info, StepResult, checked_reset, split_of, traits_of
 from envs.errors import EnvFault, UserError, describe_fault
 
@@ -44,6 +45,7 @@ class Mixture(Env):
         self.in_process = all(member.in_process for member in traits.values())
         prompts = {member.system_prompt for name, member in traits.items() if self._weights[name]}
         self.system_prompt = prompts.pop() if len(prompts) == 1 else ""  # for a file of demonstrations
+        self._notices = tuple(f"{name}: {text}" for name in traits for text in traits[name].notices)
         self._without_expert = [name for name in traits if self._weights[name] and not traits[name].expert]
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
@@ -58,7 +60,7 @@ class Mixture(Env):
             self._name, seed = names[index], first + place
         member = self._members[self._name]
         try:
-            observation, info = checked_reset(member.reset(seed=seed, options=options))
+            observation, info = checked_reset(awaited(member.reset(seed=seed, options=options)))
         except UserError:
             raise
         except Exception as error:
@@ -68,7 +70,7 @@ class Mixture(Env):
         return observation, {**info, "env": self._name, "task": f"{self._name}/{task}"}
 
     def step(self, action: str) -> StepResult:
-        return self._members[self._name].step(action)
+        return awaited(self._members[self._name].step(action))
 
     def expert(self) -> str:
         if self._without_expert:
@@ -76,12 +78,15 @@ class Mixture(Env):
                 f"The Mixture's members {self._without_expert} have no expert() to play demonstrations. "
                 "Give data.demos a file, or set phases.sft_epochs=0."
             )
-        return self._members[self._name].expert()
+        return awaited(self._members[self._name].expert())
 
     def close(self) -> None:
         with ExitStack() as closing:
             for member in self._members.values():
-                closing.callback(getattr(member, "close", lambda: None))
+                closing.callback(lambda close: awaited(close()), getattr(member, "close", lambda: None))
+
+    def _more_traits(self) -> dict[str, Any]:
+        return {"notices": self._notices}
 
     def _by_weight(self, seed: int) -> str:
         """Steps of the golden ratio keep any run of seeds close to the weights, unlike random draws."""

@@ -21,6 +21,7 @@ from modules.algorithm.choices import Algorithm
 from modules.algorithm.credit import Credit
 from modules.blueprint import Blueprint
 from modules.model.critic import ValueHead
+from modules.model.loading import save_tokenizer
 from modules.model.suitability import warn_of_long_context, warn_of_untrained_token
 from modules.options import AgentOptions
 from modules.samplers import PolicySampler, SamplerSetup
@@ -268,10 +269,10 @@ class Agent(LightningModule):
         """Which path runs, and what was chosen from the free memory."""
         return f"{self.blueprint.describe(self.backbone)}\n{self.sizing.describe()}".strip()
 
-    def save_adapter(self, folder: Path) -> None:
-        """The policy as peft saves it, with the tokenizer."""
+    def save_adapter(self, folder: Path, chat_template: str | None = None) -> None:
+        """The policy as peft saves it, with the tokenizer. `chat_template` replaces the tokenizer's own."""
         self.backbone.save_policy(folder)
-        self.tokenizer.save_pretrained(folder)
+        save_tokenizer(self.tokenizer, folder, chat_template)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         return self._saved.weights()

@@ -147,11 +147,17 @@ class RecipeCLI(LightningCLI):
         settle_hardware(options)
         if self.subcommand in ("validate", "test") and not options.data.val_episodes:
             raise UserError(f"data.val_episodes=0 leaves `{self.subcommand}` nothing to play.")
+        if self.subcommand in ("validate", "test") and not (
+            options.data.get("env") or options.data.get("val_env")
+        ):
+            raise UserError(f"`{self.subcommand}` needs something to play. Set data.env.")
         if self.subcommand in WITHOUT_TRAINER:
             options.trainer.logger = False  # or one would start a run of its own
         parts, trainer_options = self._assemble()
         self.model, self.datamodule = parts.model, parts.data
         max_epochs, folder = trainer_options["max_epochs"], self._resumption.folder
+        if self.subcommand == "fit" or (self.subcommand == "check" and self._runs):
+            parts.data.require_an_environment(parts.phases.schedule, max_epochs)
         if self._checkpoint:
             parts.go_on_from(self._checkpoint, self.subcommand == "fit", max_epochs, bool(folder))
             parts.data.seed_overrules_checkpoint = is_typed("seed_everything", self._args)

@@ -13,7 +13,7 @@ from recipe.results import Row, metrics_csv
 
 CONFIG, METRICS = Path("config.yaml"), Path("metrics.csv")
 LAST, BEST = Path("checkpoints/last.ckpt"), Path("checkpoints/best.ckpt")
-PREVIOUS = Path("checkpoints/previous.ckpt")
+PREVIOUS, SFT = Path("checkpoints/previous.ckpt"), Path("checkpoints/sft.ckpt")
 DIVERGED = Path("diverged.txt")
 BEST_BY = "val/return"
 
@@ -75,5 +75,8 @@ def carry_over(source: Path, folder: Path, last_epoch: int) -> list[Row]:
             copy_file(file, folder / "episodes" / file.name)
     if source != folder and (source / BEST).is_file() and best_row(every_row) in rows:
         copy_file(source / BEST, folder / BEST)
+    ended_sft = max((row["epoch"] for row in every_row if "sft/loss" in row), default=-1)
+    if source != folder and (source / SFT).is_file() and ended_sft <= last_epoch:
+        copy_file(source / SFT, folder / SFT)
     write_text(folder / METRICS, metrics_csv(rows))
     return rows

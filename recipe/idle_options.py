@@ -27,7 +27,7 @@ _AFTER_SFT = (
 def warn_of_idle_options(
     parts: Assembly, max_epochs: int | None, device: torch.device, chosen: set[str]
 ) -> None:
-    for names, reason in _idle(parts, max_epochs, device):
+    for names, reason in _idle(parts, max_epochs, device, chosen):
         named = [name for name in names.split() if any(f"{one}.".startswith(f"{name}.") for one in chosen)]
         if named:
             chosen = {one for one in chosen if not any(f"{one}.".startswith(f"{name}.") for name in named)}
@@ -59,7 +59,9 @@ def chosen_options(args: list[str], changed: Mapping[str, Any]) -> set[str]:
     return chosen | {option for option in changed if option.partition(".")[0] in chosen}
 
 
-def _idle(parts: Assembly, max_epochs: int | None, device: torch.device) -> Iterator[tuple[str, str]]:
+def _idle(
+    parts: Assembly, max_epochs: int | None, device: torch.device, chosen: set[str]
+) -> Iterator[tuple[str, str]]:
     model, data, schedule = parts.model.options, parts.data.options, parts.phases.schedule
     algorithm = parts.model.algorithm
     estimator, objective = algorithm.credit.function, algorithm.loss.function
@@ -104,6 +106,15 @@ def _idle(parts: Assembly, max_epochs: int | None, device: torch.device) -> Iter
         yield "model.sampler.cuda_graphs", "there is no card"
     if data.reply_format == "plain":
         yield "data.action_tag", "data.reply_format=plain has no tags"
+    if (
+        "data.reply_format" in chosen
+        and data.reply_format == "tagged"
+        and parts.data.train_pool.traits().has_rows
+    ):
+        yield (
+            "data.reply_format data.action_tag",
+            "these replies are messages, with calls in the template's form",
+        )
     if not data.val_episodes:
         validation = "data.val_env data.val_temperature data.val_group_size trainer.check_val_every_n_epoch"
         yield validation, "data.val_episodes=0"

@@ -61,9 +61,7 @@ class RecipeParser(LightningArgumentParser):
             lightning_class, nested_key, skip=set(skipped), instantiate=False, sub_configs=True
         )
         for name in skipped:
-            self.add_subclass_arguments(
-                Environment, f"data.{name}", required=name == "env", instantiate=False, fail_untyped=False
-            )
+            self.add_subclass_arguments(Environment, f"data.{name}", instantiate=False, fail_untyped=False)
         return added
 
     def changed(self, options: Namespace) -> dict[str, Any]:

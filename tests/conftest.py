@@ -31,3 +31,10 @@ def seeded():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def task_cache(tmp_path_factory, monkeypatch):
+    """Or each test's task files would leave an index in the user's cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder

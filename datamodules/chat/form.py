@@ -155,6 +155,8 @@ class ReplyForm:
             if (token.special or index in declared) and token.content not in inside
         }
 
+        self.ending_tokens = tokens
+
         def first_in(text: str) -> int | None:
             found = [index for index in tokens if tokens[index] in text]
             return min(

@@ -5,23 +5,29 @@ marker's place, for as far around it as the template has kept the reply's text.
 """
 
 import re
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from lightning.pytorch.utilities import rank_zero_warn
 from transformers import PreTrainedTokenizerBase
 
+from datamodules.chat.arranging import alternating, one_call_each, window
+from datamodules.chat.calls import CallForm, Spoken, spoken
 from datamodules.chat.encoding import Encoding
 from datamodules.chat.form import Parsed, ReplyForm
 from datamodules.chat.replies import THINK_END, THINK_START
-from datamodules.chat.template import CLOSE, OPEN, Template, message
+from datamodules.chat.template import ANSWERED, ASKED, ASKED_AGAIN, CLOSE, OPEN, Template, message
 from datamodules.episode import Turn
 from datamodules.token_ids import shared_prefix
+from envs.messages import Message, Tool, calls_of
 
 _MARKER = re.compile(f"{OPEN}([0-9]+){CLOSE}")
 _ANSWER = OPEN + CLOSE
+_STAND_IN = {"a": OPEN * 2}  # the arguments of a call whose place the sampled ids will take
 
 
 @dataclass
@@ -47,44 +53,123 @@ class Chat:
         self.today = today or date.today()
         self._template = Template(tokenizer, self.template_kwargs, self.today)
         self.form = ReplyForm(self._template, tokenizer)
-        self.end_of_turn, self.stop_token_ids = self.form.end_of_turn, self.form.stop_token_ids
-        markup = self._unspecial_markup()
-        self._encoding = Encoding(tokenizer, markup)
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        reserved = sorted([*special, *markup, OPEN, CLOSE], key=len, reverse=True)
-        self._reserved = re.compile("|".join(map(re.escape, reserved)))
+        self._calls = calls = CallForm(self._template, self.form, tokenizer)
+        self.has_met_tools = False
+        self.end_of_turn = self.form.end_of_turn
+        self.stop_token_ids = self.form.stop_token_ids | ({calls.end_of_call} if calls.works else set())
+        added = tokenizer.added_tokens_decoder.values()
+        reserved = [*(token.content for token in added if token.special), OPEN, CLOSE]
+        markup, source = self._unspecial_markup(), self._template.tool_form + str(tokenizer.chat_template)
+        of_calls = [
+            t.content for t in added if not t.special and t.content[0] in "<[" and t.content in source
+        ]
+        self._encoding = Encoding(tokenizer, markup + of_calls)
+        self._reserved = _any_of(reserved + markup)
+        self._reserved_beside_tools = _any_of(reserved + markup + of_calls)
         self._replies: WeakKeyDictionary[Turn, _Reply] = WeakKeyDictionary()
+
+    @property
+    def calls(self) -> CallForm:
+        """For a conversation with tools."""
+        if not self._calls.works:
+            self._template.refuse("it shows no tool call or result, in its own form or in ours")
+        if self._calls.knows_tools and not self._calls.is_own and not self.has_met_tools:
+            rank_zero_warn(
+                "This chat template's own form of tool calls cannot be parsed, so the model is taught ours. "
+                "Its export has a template for that, and a server needs the `hermes` parser."
+            )
+        self.has_met_tools = True
+        return self._calls
+
+    def template_to_save(self) -> str | None:
+        """With our form of tools, where the model has been prompted with it."""
+        own = self._template
+        return own.tool_form + own.source() if self.has_met_tools and own.tool_form else None
 
     def context_ids(self, system_prompt: str, history: Sequence[Turn], observation: str) -> list[int]:
         """The prompt that asks for a reply to `observation`."""
         if self.history_turns is not None:
             history = history[max(0, len(history) - self.history_turns) :]
-        marked: list[str | _Reply] = []
-        messages = []
+        messages, sampled = [message("system", system_prompt)] * bool(system_prompt), {}
         for turn in history:
-            reply = self._reply_of(turn)
-            content, reasoning = self.form.remembered(reply.parsed, _ANSWER)
-            before, _, after = content.rpartition(_ANSWER)
-            content = self._as_text(before, marked, True) + _mark(reply, marked) + after
-            messages.append(message("user", self._as_text(turn.observation, marked)))
-            messages.append(message("assistant", content, self._as_text(reasoning, marked)))
-        messages.append(message("user", self._as_text(observation, marked)))
-        if system_prompt and self._template.has_system_role:
-            messages.insert(0, message("system", self._as_text(system_prompt, marked)))
-        elif system_prompt:
-            messages[0]["content"] = f"{self._as_text(system_prompt, marked)}\n\n{messages[0]['content']}"
-        return self._ids_of(self._template.render(messages), marked, is_first=True)
+            sampled[len(messages) + 1] = turn
+            messages += [message("user", turn.observation), message("assistant", "")]
+        return self.prompt_ids([*messages, message("user", observation)], (), sampled)
+
+    def prompt_ids(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        sampled: Mapping[int, Turn] | None = None,
+    ) -> list[int]:
+        """The prompt after tidy messages. `sampled` has the turns that wrote some of them, by place."""
+        marked: list[str | _Reply] = []
+        stand_ins: list[tuple[str, str]] = []
+        laid_out: list[Message] = []
+        has_tools = bool(tools) or any("tool_calls" in one or one["role"] == "tool" for one in messages)
+        for index in window(messages, self.history_turns, has_tools):
+            if turn := (sampled or {}).get(index):
+                laid_out.append(self._sampled(messages[index], self._reply_of(turn), marked, stand_ins))
+            else:
+                laid_out.append(self._written(messages[index], marked, has_tools, is_first=not laid_out))
+        if (
+            laid_out
+            and laid_out[0]["role"] == "system"
+            and not self._template.has_system_role
+            and not has_tools
+        ):
+            system = laid_out.pop(0)["content"]
+            opening = [laid_out.pop(0)["content"]] if laid_out and laid_out[0]["role"] == "user" else []
+            laid_out.insert(0, message("user", "\n\n".join([system, *opening])))
+        if has_tools and not self.calls.allows_several:
+            laid_out = one_call_each(laid_out)
+        text = self._render(laid_out, self._hidden_in(list(tools), marked))
+        for spelled, marker in stand_ins:
+            if spelled not in text:
+                self._template.refuse("it writes an earlier call otherwise than the latest")
+            text = text.replace(spelled, marker, 1)
+        return self._ids_of(text, marked, is_first=True)
 
     def reply_ids(self, reply: str, reasoning: str = "") -> list[int]:
         """A demonstrated reply as the model should sample it."""
+        return self.message_ids({"content": reply, "reasoning_content": reasoning})
+
+    def message_ids(self, reply: Message) -> list[int]:
+        """Likewise for a message, which may have calls."""
         marked: list[str | _Reply] = []
-        text = self.form.target(self._as_text(reply, marked, True), self._as_text(reasoning, marked))
-        ids = (
-            self._ids_of(text, marked, is_first=False)
-            if marked
-            else self._encoding.after(self.form.cue, text)
+        text = self._as_text(reply["content"], marked, True)
+        reasoning = self._as_text(reply.get("reasoning_content", ""), marked)
+        if calls := self._spoken(reply, marked):
+            if self.calls.allows_several:
+                text = self.calls.target(text, reasoning, calls)
+            else:
+                text = "; ".join(
+                    [
+                        self.calls.target(text, reasoning, calls[:1]),
+                        *(self.calls.spelled([call]) for call in calls[1:]),
+                    ]
+                )
+        else:
+            text = self.form.target(text, reasoning)
+        return [*self._continuation(text, marked), self.calls.end_of_call if calls else self.end_of_turn]
+
+    def call_opening(self, name: str | None) -> list[int]:
+        """A reply's first ids, as far as a call's name, and with that name if one is given."""
+        spelt = _plain_name(name) if name else "Q"
+        text = self.calls.target("", "", [spoken(spelt, {}, "c00000000")])
+        probe = self.calls.target("", "", [spoken("\u2603", {}, "c00000000")])
+        ids, start = self._continuation(text, []), probe.index("\u2603")
+        ends = [len(self._encoding.decode_continuing(ids[:count])) for count in range(len(ids) + 1)]
+        return ids[: bisect_right(ends, start + len(spelt)) if name else bisect_right(ends, start) - 1]
+
+    def typed_ids(self, reply: str) -> list[int]:
+        """A reply whose text may spell calls, in the template's own markup."""
+        text, calls = self.calls.split(reply, ())
+        return (
+            [*self._continuation(self.form.target(reply), []), self.calls.end_of_call]
+            if calls
+            else self.reply_ids(text)
         )
-        return [*ids, self.end_of_turn]
 
     def reply_text(self, reply_ids: list[int]) -> str:
         return self.decode(self._without_stop(reply_ids))
@@ -105,6 +190,69 @@ class Chat:
             self._replies[turn] = _Reply(list(ids), self.parse(turn.reply_ids))
         return self._replies[turn]
 
+    def _continuation(self, text: str, marked: list[str | _Reply]) -> list[int]:
+        return (
+            self._ids_of(text, marked, is_first=False)
+            if marked
+            else self._encoding.after(self.form.cue, text)
+        )
+
+    def _sampled(
+        self, given: Message, reply: _Reply, marked: list[str | _Reply], stand_ins: list[tuple[str, str]]
+    ) -> Message:
+        content, reasoning = self.form.remembered(reply.parsed, _ANSWER)
+        before, _, after = content.rpartition(_ANSWER)
+        before, reasoning = self._as_text(before, marked, True), self._as_text(reasoning, marked)
+        if "tool_calls" not in given:
+            return message("assistant", before + _mark(reply, marked) + after, reasoning)
+        # The template lays out a result by its call, so it must see one.
+        calls = [
+            spoken(_plain_name(call["function"]["name"]), _STAND_IN, _plain_name(call["id"]))
+            for call in given["tool_calls"][: None if self.calls.allows_several else 1]
+        ]
+        stand_ins.append((self.calls.spelled(calls), _mark(reply, marked)))
+        return message("assistant", before, reasoning) | {"tool_calls": calls}
+
+    def _written(
+        self, given: Message, marked: list[str | _Reply], has_tools: bool, is_first: bool
+    ) -> Message:
+        role = given["role"]
+        if role == "assistant":
+            text = self._as_text(given["content"], marked, True)
+            calls = self._spoken(given, marked)
+            reasoning = self._as_text(given.get("reasoning_content", ""), marked)
+            if reasoning and not self.form.reasons_in_a_field and self.form.allows_reasoning:
+                text, reasoning = f"{THINK_START}\n{reasoning}\n{THINK_END}\n\n{text}", ""
+            return message(role, text, reasoning) | ({"tool_calls": calls} if calls else {})
+        if role == "system" and not is_first and not self._template.has_later_system_role:
+            role = "user"
+        hide = self._hidden_in if has_tools and role != "system" else self._as_text
+        names = {key: _plain_name(given[key]) for key in ("name", "tool_call_id") if key in given}
+        return message(role, hide(given["content"], marked)) | names
+
+    def _spoken(self, given: Message, marked: list[str | _Reply]) -> list[Spoken]:
+        return [
+            spoken(
+                _plain_name(call["name"]),
+                self._hidden_in(call["arguments"], marked),
+                _plain_name(listed["id"]),
+            )
+            for call, listed in zip(calls_of(given), given.get("tool_calls", ()), strict=True)
+        ]
+
+    def _render(self, messages: list[Message], tools: list[Tool]) -> str:
+        template = self._template
+        if text := template.try_to_render(messages, tools=tools):
+            return text
+        if all(one["role"] == "system" for one in messages):  # before a greeting
+            greeted = [*messages, message("assistant", ANSWERED), message("user", ASKED)]
+            if ANSWERED in (text := template.try_to_render(greeted, tools=tools)):
+                talk = [message("user", ASKED), message("assistant", ANSWERED), message("user", ASKED_AGAIN)]
+                earlier_cue = template.render(talk).partition(ASKED)[2].partition(ANSWERED)[0]
+                shared = shared_prefix(earlier_cue, self.form.cue)
+                return text.partition(ANSWERED)[0].removesuffix(earlier_cue[shared:]) + self.form.cue[shared:]
+        return template.render(alternating(messages), tools=tools)
+
     def _as_text(self, text: str, marked: list[str | _Reply], is_reply: bool = False) -> str:
         """A special token that is spelt out must not open or close a turn. A reply's think tags are meant."""
 
@@ -112,6 +260,16 @@ class Chat:
             return found[0] if is_reply and found[0] in (THINK_START, THINK_END) else _mark(found[0], marked)
 
         return self._reserved.sub(hidden, text)
+
+    def _hidden_in(self, value: Any, marked: list[str | _Reply]) -> Any:
+        """Beside tools, no text in a result, an argument or a schema may open a call or a result either."""
+        if isinstance(value, dict):
+            return {self._hidden_in(key, marked): self._hidden_in(one, marked) for key, one in value.items()}
+        if isinstance(value, list):
+            return [self._hidden_in(one, marked) for one in value]
+        if isinstance(value, str):
+            return self._reserved_beside_tools.sub(lambda found: _mark(found[0], marked), value)
+        return value
 
     def _ids_of(self, text: str, marked: list[str | _Reply], is_first: bool) -> list[int]:
         pieces, ids = _MARKER.split(text), list[int]()
@@ -127,6 +285,14 @@ class Chat:
     def _splice(self, before: str, reply: _Reply, after: str) -> tuple[str, list[int], str]:
         """The ids for the answer and for what the layout has of the reply around it; and the rest of that."""
         text, start, end = reply.parsed.text, reply.parsed.start, reply.parsed.end
+        if (
+            (lead := text[:start].rstrip())
+            and before.rstrip().endswith(lead)
+            and before.endswith(text[len(lead) : start] + "\n")
+        ):
+            before = before[
+                :-1
+            ]  # a template parts text from a call by a line that the model has written already
         low = start - shared_prefix(before[: -start - 1 : -1], text[:start][::-1])
         if low:  # the template has rewritten what came before, so only spaces match by more than chance
             low = max(low, len(text[:start].rstrip()))
@@ -161,6 +327,15 @@ class Chat:
         layout = self._template.render([message(role, "a") for role in roles])
         added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if not token.special]
         return [text for text in added if text in layout and text[0] in "<[" and "think" not in text.lower()]
+
+
+def _any_of(tokens: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+
+
+def _plain_name(name: str) -> str:
+    """A model may put anything in a name, and a template writes it between its own marks."""
+    return re.sub(r"[^\w.: -]", "_", name)[:128] or "unknown"
 
 
 def _mark(meant: str | _Reply, marked: list[str | _Reply]) -> str:

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from datetime import date
+from pathlib import Path
 from typing import Any, NoReturn
 
 from transformers import PreTrainedTokenizerBase
 
 from envs.errors import UserError
-
-Message = dict[str, str]
+from envs.messages import REASONING_FIELDS, Message, Tool
 
 # Private-use characters, which no template treats specially. A marker stands for text that it must not see.
 OPEN, CLOSE = "\U000f0000", "\U000f0001"
 SYSTEM, ASKED, REASONED, ANSWERED, ASKED_AGAIN = (f"{OPEN}{number}{CLOSE}" for number in range(5))
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def message(role: str, content: str, reasoning: str | None = None) -> Message:
@@ -38,9 +37,12 @@ class Template:
             )
         self._tokenizer = tokenizer
         self._variables = dict(variables)
-        source = tokenizer.get_chat_template(variables.get("chat_template"), variables.get("tools"))
-        if "strftime_now" in source:
-            self._variables["chat_template"] = _clock_stopped_at(today) + source
+        self._named, self._tools = (
+            self._variables.pop("chat_template", None),
+            self._variables.pop("tools", None),
+        )
+        self._clock = _clock_stopped_at(today)
+        self.tool_form = ""
         self._wants_parts = False
         if not self._shows_both_sides():
             self._wants_parts = True  # a list of parts in place of a string, as vision models' templates do
@@ -51,14 +53,40 @@ class Template:
         self.has_system_role = SYSTEM in self.try_to_render(
             [message("system", SYSTEM), message("user", ASKED)]
         )
+        later = [
+            message("user", ASKED),
+            message("assistant", "a"),
+            message("system", SYSTEM),
+            message("user", "b"),
+        ]
+        self.has_later_system_role = SYSTEM in self.try_to_render(later).partition(ASKED)[2]
 
-    def render(self, messages: Sequence[Message], prompt: bool = True) -> str:
+    def source(self, tools: Sequence[Tool] | None = None) -> str:
+        """A tokenizer may have a second template, for conversations with tools."""
+        return self._tokenizer.get_chat_template(self._named, list(tools) if tools else None)
+
+    def use_our_tool_form(self) -> None:
+        """Jinja that goes before the template and rewrites its messages, so that an export can carry it."""
+        text = Path(__file__).with_name("tool_form.jinja").read_text(encoding="utf-8")
+        self.tool_form = text.replace("LEAD_ROLE", "system" if self.has_system_role else "user").replace(
+            "WANTS_PARTS", str(self._wants_parts)
+        )
+
+    def render(self, messages: Sequence[Message], prompt: bool = True, tools: Sequence[Tool] = ()) -> str:
         given: list[Any] = list(messages)
+        has_tools = tools or any("tool_calls" in one or one["role"] == "tool" for one in given)
+        offered = list(tools) or self._tools
+        source = self.tool_form + self.source() if has_tools and self.tool_form else self.source(offered)
         if self._wants_parts:
             given = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in given]
         try:
             text = self._tokenizer.apply_chat_template(
-                given, tokenize=False, add_generation_prompt=prompt, **self._variables
+                given,
+                offered,
+                chat_template=self._clock * ("strftime_now" in source) + source,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                **self._variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(
@@ -66,10 +94,12 @@ class Template:
             ) from error
         return str(text)
 
-    def try_to_render(self, messages: Sequence[Message], prompt: bool = True) -> str:
+    def try_to_render(
+        self, messages: Sequence[Message], prompt: bool = True, tools: Sequence[Tool] = ()
+    ) -> str:
         """Empty where the template will not have these messages."""
         try:
-            return self.render(messages, prompt)
+            return self.render(messages, prompt, tools)
         except UserError:
             return ""
 

@@ -107,6 +107,8 @@ class _Roster:
     def settle(self, games: list[Game]) -> list[Game]:
         """Those that go on."""
         for game in games:
+            game.advance()  # so that any further calls overlap
+        for game in games:
             game.settle()
             if game.over:
                 self._pool.give_back(game.env, broken=game.episode.end == "error")

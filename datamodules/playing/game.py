@@ -14,8 +14,10 @@ from datamodules.chat import Chat
 from datamodules.chat.replies import ReplyFormat
 from datamodules.episode import End, Episode, Turn
 from datamodules.playing.pool import EnvPool
+from datamodules.playing.talk import Talk
 from envs.base import Info, Split, StepResult, checked_reset, checked_step
 from envs.errors import EnvFault, UserError, describe_fault
+from envs.messages import Message, NoRoom, Request, calls_of, unanswered
 
 RewardDensity = Literal["per_turn", "final", "success"]
 
@@ -48,9 +50,9 @@ class Rules:
     reward_density: RewardDensity = "per_turn"
     max_observation_chars: int = MAX_OBSERVATION_CHARS
 
-    def instructions(self, env_prompt: str) -> str:
+    def instructions(self, env_prompt: str, with_format: bool = True) -> str:
         own = env_prompt if self.system_prompt is None else self.system_prompt
-        return "\n\n".join(part for part in (own, self.reply_format.instructions) if part)
+        return "\n\n".join(part for part in (own, self.reply_format.instructions * with_format) if part)
 
     def action_in(self, reply_ids: list[int], demonstrated: str | None = None) -> tuple[str | None, bool]:
         """The action, or None for a malformed reply; and whether the reply ended in its reasoning."""
@@ -61,6 +63,14 @@ class Rules:
 
     def leaves_room(self, context_ids: list[int]) -> bool:
         return len(context_ids) + self.max_reply_tokens <= self.max_context_tokens
+
+    def no_room(self, context_ids: list[int]) -> str:
+        """In OpenAI's words, which clients look for."""
+        return (
+            f"This model's maximum context length is {self.max_context_tokens} tokens. However, the "
+            f"messages have {len(context_ids) or 'too many'} tokens, and {self.max_reply_tokens} are kept "
+            "for the reply."
+        )
 
 
 class Game:
@@ -73,6 +83,8 @@ class Game:
         self.over = False
         self.instructions = self.observation = ""
         self.context_ids: list[int] = []
+        self.talk: Talk | None = None  # where the environment makes requests
+        self._refusals = 0  # of requests that do not fit, since the last turn
         # Held-out episodes earn the environment's own rewards, so that runs of any density compare.
         self._density = rules.reward_density if task.split == "train" else "per_turn"
         self._withheld = 0.0
@@ -82,36 +94,78 @@ class Game:
 
     def play(self, reply_ids: list[int], logprobs: list[float], reply: str | None = None) -> None:
         """Begin one turn. `reply` is the text, where it is known exactly."""
-        rules = self.rules
-        action, is_cut = rules.action_in(reply_ids, reply)
-        reply = rules.chat.reply_text(reply_ids) if reply is None else reply
+        rules, exchange = self.rules, self.talk.exchanges[-1] if self.talk else None
+        if exchange:
+            reply_ids = reply_ids[: exchange.length_of(reply_ids)]
+            is_cut = rules.chat.parse(exchange.whole(reply_ids)).is_cut
+            action = None if is_cut else ""
+        else:
+            action, is_cut = rules.action_in(reply_ids, reply)
         turn = Turn(
-            observation=self.observation,
-            reply=reply,
+            observation=str(self.observation),
+            reply=rules.chat.reply_text(reply_ids) if reply is None else reply,
             action=action or "",
             reward=-rules.format_penalty if action is None else 0.0,
             context_ids=self.context_ids,
             reply_ids=reply_ids,
             malformed=action is None,
-            sampled_logprobs=torch.tensor(logprobs),
+            sampled_logprobs=torch.tensor(logprobs[: len(reply_ids)]),
             cut_in_reasoning=is_cut,
         )
         self.episode.add(turn)
-        self.env_call = self._pool.submit(partial(self.env.step, turn.action))
-        self._pending = partial(self._after_step, self.env_call.result)
+        action, self._refusals = turn.action, 0
+        if exchange:
+            action = answer = exchange.answer(turn, is_last=len(self.episode.turns) >= rules.max_turns)
+            turn.action, turn.tool_calls = str(answer), calls_of(answer.message)
+            turn.sees_results = {one["role"] for one in unanswered(exchange.messages)} == {"tool"}
+        self._step(action)
 
     def act(self, action: str) -> None:
         """Begin one turn with an expert's or a person's action."""
         if not isinstance(action, str):
             raise EnvFault(f"An action must be a string, not {type(action).__name__}")
-        reply = self.rules.reply_format.wrap(action)
-        self.play(self.rules.chat.reply_ids(reply), [], reply)
+        chat = self.rules.chat
+        if self.talk:
+            exchange = self.talk.exchanges[-1]
+            self.context_ids = exchange.unforce(self.context_ids)
+            self.play(
+                chat.typed_ids(action) if exchange.request.tools else chat.reply_ids(action), [], action
+            )
+        else:
+            reply = self.rules.reply_format.wrap(action)
+            self.play(chat.reply_ids(reply), [], reply)
+
+    def say(self, message: Message) -> None:
+        """Begin one turn with another model's message."""
+        if self.talk:
+            self.context_ids = self.talk.exchanges[-1].unforce(self.context_ids)
+        self.play(self.rules.chat.message_ids(message), [], None if self.talk else message["content"])
 
     def settle(self) -> None:
         """Wait for the environment."""
+        while self._pending:
+            self.advance()
+
+    def advance(self) -> None:
+        """Wait for one call to it. After a request that does not fit, another is then under way."""
         pending, self._pending = self._pending, None
         if pending:
             pending()
+
+    def _step(self, action: str) -> None:
+        self.env_call = self._pool.submit(partial(self.env.step, action))
+        self._pending = partial(self._after_step, self.env_call.result)
+
+    def _hear(self, observation: object) -> None:
+        self.observation = _checked_text(observation)
+        if isinstance(observation, Request) and not self.talk:
+            self.talk = Talk(
+                self.rules.chat, self.rules.system_prompt, getattr(self.env, "system_prompt", "")
+            )
+        if self.talk:
+            self.talk.hear(self.observation)
+            first = self.talk.exchanges[-1].messages[0]
+            self.instructions = first["content"] if first["role"] == "system" else ""
 
     def _after_reset(self, result: Callable[[], tuple[str, Info]]) -> None:
         with self.failing_alone():
@@ -119,20 +173,20 @@ class Game:
             self.episode.task = str(info.get("task", self.episode.task))
             self.episode.env = str(info["env"]) if "env" in info else None
             self._note_metrics(info)
-            self.observation = _checked_text(observation)
             self.instructions = self.rules.instructions(getattr(self.env, "system_prompt", ""))
+            self._hear(observation)
         if not self.over:
             self._prompt()
 
     def _after_step(self, result: Callable[[], StepResult]) -> None:
-        rules, turn = self.rules, self.episode.turns[-1]
+        rules, turns = self.rules, self.episode.turns
         with self.failing_alone():
             observation, reward, terminated, truncated, info = checked_step(result())
             if reward is None or not math.isfinite(reward):
                 raise EnvFault(f"The reward is {reward}")
             self._note_metrics(info)
-            if self._density == "per_turn":
-                turn.reward += float(reward)
+            if self._density == "per_turn" and turns:
+                turns[-1].reward += float(reward)
             else:
                 self._withheld += float(reward)
             if terminated and self._density == "success" and "success" not in info:
@@ -142,10 +196,12 @@ class Game:
                 )
             self.episode.success = bool(info.get("success", False))
             if not terminated:
-                self.observation = _checked_text(observation)
+                self._hear(observation)
         if self.over:
             return
-        if terminated:
+        if self._refusals and (terminated or truncated):
+            self._end_at_context_limit()
+        elif terminated:
             self._finish("terminated")
         elif truncated or len(self.episode.turns) >= rules.max_turns:
             final = self._next_context()
@@ -176,17 +232,32 @@ class Game:
 
     def _next_context(self) -> list[int]:
         """Empty for an observation that is too long even to tokenise."""
-        if len(self.observation) > self.rules.max_observation_chars:
+        texts = (
+            [one["content"] for one in self.talk.exchanges[-1].messages] if self.talk else [self.observation]
+        )
+        if max(map(len, texts)) > self.rules.max_observation_chars:
             return []
+        if self.talk:
+            return self.talk.exchanges[-1].prompt_ids()
         return self.rules.chat.context_ids(self.instructions, self.episode.turns, self.observation)
 
     def _prompt(self) -> None:
-        self.context_ids = self._next_context()
-        if not self.context_ids or not self.rules.leaves_room(self.context_ids):
-            self.episode.hit_context_limit = True
-            if self.episode.turns:
-                self.episode.turns[-1].reward -= self.rules.context_penalty
-            self._finish("truncated")
+        rules, self.context_ids = self.rules, self._next_context()
+        if self.context_ids and rules.leaves_room(self.context_ids):
+            return
+        if (
+            self.talk and self._refusals < rules.max_turns
+        ):  # it may ask again with less, or pay what is earned
+            self._refusals += 1
+            self._step(NoRoom(rules.no_room(self.context_ids)))
+        else:
+            self._end_at_context_limit()
+
+    def _end_at_context_limit(self) -> None:
+        self.episode.hit_context_limit = True
+        if self.episode.turns:
+            self.episode.turns[-1].reward -= self.rules.context_penalty
+        self._finish("truncated")
 
     def _finish(self, end: End) -> None:
         self.episode.end = end
@@ -195,6 +266,12 @@ class Game:
             self.episode.turns[-1].reward += (
                 self.episode.success if self._density == "success" else self._withheld
             )
+        if self.talk:
+            later = [one.goes_on for one in self.talk.exchanges if one.message][1:]
+            self.episode.metrics |= {
+                "continued_turns": sum(later),
+                "own_context_turns": len(later) - sum(later),
+            }
 
 
 def _checked_text(observation: object) -> str:

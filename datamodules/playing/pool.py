@@ -1,5 +1,6 @@
 """Instances of one environment, made on demand and used again, in this process or in workers."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.playing.workers import WorkerEnv, WorkerHost
+from envs.awaiting import awaited, begin
 from envs.base import Traits, traits_of
 from envs.errors import EnvFault, UserError, describe_fault
 
@@ -63,6 +65,8 @@ class EnvPool:
                 raise UserError(f"The environment could not be created: {describe_fault(error)}") from error
             self._traits = env.describe() if isinstance(env, WorkerEnv) else traits_of(env)
             self._idle.append(env)
+            for notice in self._traits.notices:
+                rank_zero_warn(notice)
             if self._workers is None and self._traits.in_process:  # only an instance could tell
                 self.close()
                 self._workers = 0
@@ -88,7 +92,9 @@ class EnvPool:
             return self._threads.submit(call)
         future: Future[Result] = Future()
         try:
-            future.set_result(call())
+            if inspect.isawaitable(result := call()):
+                return begin(result)
+            future.set_result(result)
         except Exception as error:
             future.set_exception(error)
         return future
@@ -137,6 +143,6 @@ class _Unmade:
 def _close(env: Any) -> None:
     try:
         if hasattr(env, "close"):
-            env.close()
+            awaited(env.close())
     except Exception as error:  # a broken environment often cannot close either
         rank_zero_warn(f"An environment failed to close: {describe_fault(error)!r}")

@@ -84,10 +84,10 @@ class WorkerEnv:
     def describe(self) -> Traits:
         """Makes the instance, with no deadline: the first one may have data to download."""
         try:
-            traits, modules = self._call("describe", timeout=None)
+            traits, modules, known = self._call("describe", timeout=None)
         except EnvFault as fault:
             raise UserError(f"The environment could not be created: {fault}") from fault
-        self._host.ask("preload", modules)
+        self._host.ask("preload", modules, known)
         return traits
 
     def reset(self, *, seed: int, options: Info) -> tuple[str, Info]:
@@ -99,6 +99,12 @@ class WorkerEnv:
 
     def expert(self) -> str:
         return self._call("expert", timeout=self._timeout)
+
+    def held_out(self, openings: list[str]) -> list[str | None]:
+        return self._call("held_out", openings, timeout=None)
+
+    def guesses(self) -> list[str]:
+        return self._call("guesses", timeout=self._timeout)
 
     def dismiss(self) -> None:
         """Ask the worker to close its environment and exit, without waiting for that."""

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import envs
-from envs.hosting import SECONDS_TO_CLOSE
+from envs.hosting import SECONDS_TO_CLOSE, memo
 from envs.hosting.worker import Worker
 
 
@@ -31,6 +31,7 @@ class Host:
         sys.path[:], envs.__path__[:], pickled = trainer.recv()
         self._factory: Callable[[], Any] = lambda: pickle.loads(pickled)()
         self._folders: dict[int, str] = {}
+        memo.known = {}
 
     def serve(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -41,8 +42,9 @@ class Host:
         finally:
             self._end_all()
 
-    def preload(self, modules: list[str]) -> None:
+    def preload(self, modules: list[str], known: dict[str, Any] | None = None) -> None:
         """Import what the first worker needed, so that the others start at once and share the memory."""
+        memo.known = known or {}
         modules = [module for module in modules if module not in sys.modules]
         if modules and _safe_to_fork_after(modules):
             _import_all(modules)

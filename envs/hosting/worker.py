@@ -12,11 +12,17 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
+from envs.awaiting import awaited
 from envs.base import Info, StepResult, Traits, checked_reset, checked_step, traits_of
 from envs.errors import EnvFault, UserError, describe_fault
+from envs.hosting import memo
 
 # Anything else in `info` stays behind, so it may be large or impossible to pickle.
 SENT_INFO = ("task", "success", "actions", "metrics", "env")
+
+
+class Dismissed(SystemExit):
+    """Unlike a tool's own `sys.exit`, it must end the worker."""
 
 
 class Worker:
@@ -34,27 +40,34 @@ class Worker:
                     trainer.send_bytes(self._answer(*call))
         finally:
             try:
-                getattr(self._env, "close", lambda: None)()
+                awaited(getattr(self._env, "close", lambda: None)())
             except Exception as error:
                 print(f"warning: An environment failed to close: {describe_fault(error)!r}", file=sys.stderr)
 
-    def describe(self) -> tuple[Traits, list[str]]:
-        return traits_of(self._env), _library_modules()
+    def describe(self) -> tuple[Traits, list[str], dict[str, Any] | None]:
+        modules = [name for name in _library_modules() if name not in memo.needed_once]
+        return traits_of(self._env), modules, memo.known
 
     def reset(self, seed: int, options: Info) -> tuple[str, Info, str]:
         # Forks start with equal global generators, and some environments draw from those.
         random.seed(seed)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(seed % 2**32)
-        observation, info = checked_reset(self._env.reset(seed=seed, options=options))
+        observation, info = checked_reset(awaited(self._env.reset(seed=seed, options=options)))
         return observation, _sent(info), getattr(self._env, "system_prompt", "")
 
     def step(self, action: str) -> StepResult:
-        observation, reward, terminated, truncated, info = checked_step(self._env.step(action))
+        observation, reward, terminated, truncated, info = checked_step(awaited(self._env.step(action)))
         return observation, reward, terminated, truncated, _sent(info)
 
     def expert(self) -> str:
-        return self._env.expert()
+        return awaited(self._env.expert())
+
+    def held_out(self, openings: list[str]) -> list[str | None]:
+        return self._env.held_out(openings)
+
+    def guesses(self) -> list[str]:
+        return self._env.guesses()
 
     def _answer(self, method: str, arguments: tuple[Any, ...]) -> memoryview:
         self._busy = True
@@ -75,7 +88,7 @@ class Worker:
     def _abandon_call(self, *_: object) -> None:
         """Lets a hung environment close. An idle one is closing already, and must not be interrupted."""
         if self._busy:
-            raise SystemExit(1)
+            raise Dismissed(1)
 
 
 def _library_modules() -> list[str]:

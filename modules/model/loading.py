@@ -182,3 +182,14 @@ def remove_dropout(model: nn.Module) -> None:
             for name, value in list(vars(holder).items()):
                 if isinstance(value, float) and re.search("drop|jitter", name):
                     setattr(holder, name, 0.0)
+
+
+def save_tokenizer(
+    tokenizer: PreTrainedTokenizerBase, folder: Path, chat_template: str | None = None
+) -> None:
+    own = tokenizer.chat_template
+    tokenizer.chat_template = chat_template or own
+    try:
+        tokenizer.save_pretrained(folder)
+    finally:
+        tokenizer.chat_template = own

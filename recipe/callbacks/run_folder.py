@@ -28,6 +28,7 @@ from recipe.history import (
     LAST,
     METRICS,
     PREVIOUS,
+    SFT,
     best_row,
     carry_over,
     changed_options,
@@ -139,14 +140,15 @@ class RunFolder(RolloutCallback, Checkpoint):
             keep_as(
                 self.path / LAST, self.path / PREVIOUS
             )  # only the next epoch shows that this one diverged
-        for name in (BEST, LAST) if is_best else (LAST,):
+        ends_sft = trainer.current_epoch + 1 == data_of(trainer).schedule.sft_epochs
+        for name in [SFT] * ends_sft + [BEST] * is_best + [LAST]:
             trainer.save_checkpoint(self.path / name, weights_only=False)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
         with replacing(self.path / "adapter") as partial:
-            agent_of(trainer).save_adapter(partial)
+            agent_of(trainer).save_adapter(partial, data_of(trainer).rules.chat.template_to_save())
         write_report([self.path], self.path / "report.html")
         print(f"\n{validation_summary(self.rows)}\n")
         if lack := lack_of_signal(self.rows):

@@ -10,12 +10,13 @@ SUMMARIES = {
     "test": "Plays the test split, likewise.",
     "check": "Tries the config, the environment and the chat template, and estimates memory.",
     "play": "Shows episodes, played by the model, by the expert or by you.",
+    "compare": "Plays two runs or checkpoints on the same test tasks, and gives their paired difference.",
     "report": "Writes one offline HTML page about one run or several.",
     "export": "Writes a run's policy as a peft adapter, or as a whole model.",
-    "init": "Copies the shipped configs into a folder.",
+    "init": "Copies the shipped configs and examples into a folder.",
     "sweep": "Runs a study: a grid of runs, with seeds.",
 }
-WITHOUT_CONFIG = ("report", "export", "init", "sweep")
+WITHOUT_CONFIG = ("compare", "report", "export", "init", "sweep")
 
 
 def run_without_config(name: str, args: list[str]) -> None:

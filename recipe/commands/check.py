@@ -2,14 +2,14 @@
 
 import copy
 import statistics
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig
 
-from datamodules.demos import read_demos, warn_of_losses
+from datamodules.demos import warn_of_losses
 from datamodules.episode import Episode, turns_of
 from datamodules.playing.game import Rules
 from envs.errors import UserError, printable
@@ -27,20 +27,14 @@ def check(setup: Setup) -> None:
     """Tries the config, the environment and the chat template, and estimates memory."""
     data, rules, findings = setup.data, setup.rules, Findings(_say)
     config = setup.agent.check_options()
-    needs_expert = bool(setup.schedule.sft_epochs) and isinstance(data.options.demos, int)
-    training = Probe(data.train_pool, rules, findings, "train", needs_expert)
-    held_out = Probe(data.val_pool, rules, findings, "val")
-    _say(f"Environment: {data.train_pool.traits().name}")
+    data.train_pool.traits()
     episodes: list[Episode] = []
+    held_out_openings: set[str] = set()
     with _as_fault(findings):
-        episodes = training.examine()
-        if data.val_pool is not data.train_pool:
-            _say(f"\nHeld-out environment: {data.val_pool.traits().name}")
-            held_out.examine()
-        if episodes:
-            compare_splits(training, held_out)
+        if data.options.env:
+            episodes, held_out_openings = _environment(setup, findings)
     with _as_fault(findings):
-        episodes = _demonstrations(setup, findings) or episodes
+        episodes = _demonstrations(setup, findings, held_out_openings) or episodes
     if shown := next((episode for episode in episodes if episode.turns), None):
         _say(f"\nPrompt, as the model sees it. Only the tokens in {TRAINED.format('…')} are trained.\n")
         _say(marked_prompt(shown, rules))
@@ -68,7 +62,25 @@ def marked_prompt(episode: Episode, rules: Rules) -> str:
     return text
 
 
-def _demonstrations(setup: Setup, findings: Findings) -> list[Episode]:
+def _environment(setup: Setup, findings: Findings) -> tuple[list[Episode], set[str]]:
+    data, traits = setup.data, setup.data.train_pool.traits()
+    needs_expert = bool(setup.schedule.sft_epochs) and isinstance(data.options.demos, int)
+    training = Probe(data.train_pool, setup.rules, findings, "train", needs_expert)
+    held_out = Probe(data.val_pool, setup.rules, findings, "val")
+    _say(f"Environment: {traits.name}")
+    for function in (tool["function"] for tool in traits.tools):
+        findings.ok(f"Tool {function['name']}({', '.join(function['parameters'].get('properties', ()))})")
+    episodes, openings = training.examine(), set[str]()
+    with _as_fault(findings):
+        if data.val_pool is not data.train_pool:
+            _say(f"\nHeld-out environment: {data.val_pool.traits().name}")
+            held_out.examine()
+        if episodes:
+            openings = compare_splits(training, held_out)
+    return episodes, openings
+
+
+def _demonstrations(setup: Setup, findings: Findings, held_out_openings: set[str]) -> list[Episode]:
     data, traits = setup.data, setup.data.train_pool.traits()
     if not setup.schedule.sft_epochs:
         return []
@@ -76,12 +88,23 @@ def _demonstrations(setup: Setup, findings: Findings) -> list[Episode]:
         if not traits.expert:
             findings.fault("SFT has no demonstrations. Give data.demos a file, or set phases.sft_epochs=0.")
         return []
-    rules = setup.rules
-    episodes = read_demos(
-        Path(data.options.demos).expanduser(), rules.instructions(traits.system_prompt), rules
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        episodes = data.read_demos(setup.rules)
+        warn_of_losses(episodes, setup.rules)
+    for warning in warned:
+        findings.warn(str(warning.message))
+    leaked = [one.task for one in episodes if one.turns and one.turns[0].observation in held_out_openings]
+    if leaked and not data.val_pool.traits().has_rows:  # those are checked against all their tasks
+        findings.warn(f"{len(leaked)} demonstrations open as held-out tasks do. The first is {leaked[0]!r}.")
+    calls = sum(len(turn.tool_calls) for turn in turns_of(episodes))
+    findings.ok(
+        f"{data.options.demos} holds {len(episodes)} demonstrations{f', with {calls} calls' * bool(calls)}."
     )
-    warn_of_losses(episodes, rules)
-    findings.ok(f"{data.options.demos} holds {len(episodes)} demonstrations.")
+    known = {tool["function"]["name"] for tool in traits.tools}
+    if known and (
+        others := {call["name"] for turn in turns_of(episodes) for call in turn.tool_calls} - known
+    ):
+        findings.warn(f"The demonstrations call {', '.join(sorted(others))}, which the environment lacks.")
     return episodes
 
 

@@ -16,6 +16,7 @@ from transformers import GenerationConfig
 
 from envs.errors import UserError
 from modules.merging import save_merged
+from modules.model.loading import save_tokenizer
 from recipe.cli import RecipeCLI, quieten_libraries
 from recipe.commands.probe import Findings, Probe
 from recipe.commands.setup import Setup
@@ -43,7 +44,11 @@ below, its logits are within {{ "%.1g" | format(gap) }} of the adapter's.
 Use the tokenizer's chat template. Each observation is a user message, and each reply an assistant message.
 {% if format.history_turns is none %}Keep every earlier turn{% else %}Keep only the last
 {{ format.history_turns }} earlier turns{% endif %}.
-{% if format.reply_format == "plain" %}The reply, after any `</think>`, is the action{% else %}The action is
+{% if format.tools %}Give the template `tools`, as `prompt_format.json` lists them:
+{% for tool in format.tools %}`{{ tool.function.name }}`{{ "." if loop.last else ", " }}{% endfor %}
+A call's result is a `tool` message. A reply with no call is the answer
+{%- elif format.reply_format == "plain" %}The reply, after any `</think>`, is the action
+{%- else %}The action is
 between `<{{ format.action_tag }}>` and `</{{ format.action_tag }}>`{% endif %}.
 Sample at most {{ format.generation.max_new_tokens }} tokens, with no top-k, top-p or repetition penalty.
 `prompt_format.json` holds these settings{% if format.system_prompts %}, and each member's prompt{% endif %}.
@@ -96,14 +101,17 @@ def export(
 
 def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None:
     agent, chat, prompt_format = setup.agent, setup.rules.chat, _prompt_format(setup)
-    prompt_ids = chat.context_ids(prompt_format["system_prompt"], [], "OBSERVATION")
+    said = [("system", prompt_format["system_prompt"]), ("user", "OBSERVATION")]
+    messages = [{"role": role, "content": text} for role, text in said if text]
+    prompt_ids = chat.prompt_ids(messages, prompt_format["tools"])
     setup.load_weights()
     gap = None
     if merged_dtype is None:
-        agent.save_adapter(folder)
+        agent.save_adapter(folder, chat.template_to_save())
     else:
         generation = GenerationConfig(**prompt_format["generation"])
         gap = save_merged(agent, folder, merged_dtype, generation, prompt_ids)
+        save_tokenizer(agent.tokenizer, folder, chat.template_to_save())
         print(f"On a first prompt, its logits are within {gap:.1g} of the adapter's.")
     header = {
         "base_model": agent.options.base_model,
@@ -114,7 +122,7 @@ def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None
     prompt = chat.decode(prompt_ids)
     card = Template(_CARD).render(
         header=yaml.safe_dump(header),
-        environment=setup.data.train_pool.traits().name,
+        environment=setup.data.train_pool.traits().name if setup.data.options.env else "its demonstrations",
         base=agent.options.base_model,
         nf4=agent.options.quantization == "nf4",
         gap=gap,
@@ -129,7 +137,9 @@ def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None
 def _prompt_format(setup: Setup) -> dict[str, Any]:
     data, rules, chat = setup.data, setup.rules, setup.rules.chat
     sampling = {"temperature": data.val_temperature, "top_k": 0, "top_p": 1.0} if data.val_temperature else {}
-    resets = Probe(data.train_pool, rules, Findings(print)).tasks("train")  # a reset may set the prompt
+    resets = (
+        Probe(data.train_pool, rules, Findings(print)).tasks("train") if data.options.env else []
+    )  # a reset may set the prompt
     opened = [played for played in resets if played.episode.end != "error"]
     by_member = {played.episode.env: played.instructions for played in reversed(opened)}
     if any(played.instructions != by_member[played.episode.env] for played in opened):
@@ -141,6 +151,7 @@ def _prompt_format(setup: Setup) -> dict[str, Any]:
         "format": PROMPT_FORMAT,
         "system_prompt": usual,
         "system_prompts": {member: text for member, text in by_member.items() if member},
+        "tools": list(opened[0].tools) if opened else [],
         "max_turns": rules.max_turns,
         "history_turns": chat.history_turns,
         "chat_template_kwargs": chat.template_kwargs,

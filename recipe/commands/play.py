@@ -18,6 +18,7 @@ from datamodules.playing.game import Game, Task
 from datamodules.playing.held_out import held_out_task
 from envs.base import FIRST_TRAINING_SEED, Split
 from envs.errors import UserError, printable
+from envs.messages import Message, spell_call, tool_call, unanswered
 from recipe.commands.setup import Setup
 from recipe.files import write_text
 
@@ -64,6 +65,8 @@ def play(
             print(printable(f"\n=== Task {number} of {split}: {game.episode.task}"))
             if game.instructions != shown:
                 _show("system", shown := game.instructions)
+            for tool in getattr(game.observation, "tools", ()) if number == first else ():
+                _show("tool", json.dumps(tool["function"], ensure_ascii=False))
             try:
                 _play_out(game, setup, reply)
             except EOFError:
@@ -71,7 +74,7 @@ def play(
                 return
             pool.give_back(game.env, broken=game.episode.end == "error")
             if file and game.episode.trainable:
-                _append(file, game.episode, setup.rules.chat, None if shown == usual_instructions else shown)
+                _append(file, game, None if shown == usual_instructions else shown)
                 print(f"Saved to {file}")
 
 
@@ -90,17 +93,20 @@ def _replier(setup: Setup, player: Player, split: Split) -> Callable[[Game], Non
     def sampled(game: Game) -> None:
         [sample] = setup.agent.sampler.sample([next_prompt(game)], settings)
         game.play(sample.token_ids, sample.logprobs)
-        _show("model", game.episode.turns[-1].reply)
+        _show_reply("model", game)
 
     def expert(game: Game) -> None:
         with game.failing_alone():
             game.act(game.env.expert())
-            _show("expert", game.episode.turns[-1].reply)
+            _show_reply("expert", game)
 
     def typed(game: Game) -> None:
         if actions := list(game.env_call.result()[-1].get("actions") or ()):
             more = f" | and {len(actions) - ACTIONS_SHOWN} more" * (len(actions) > ACTIONS_SHOWN)
             _show("actions", " | ".join(map(str, actions[:ACTIONS_SHOWN])) + more)
+        if getattr(game.observation, "tools", None) and len(game.episode.turns) == 0:
+            example = {"content": "", "tool_calls": [tool_call("NAME", {"ARGUMENT": "VALUE"}, "c00000000")]}
+            _show("a call is", rules.chat.parse(rules.chat.message_ids(example)).answer)
         action = ""
         while (line := input("... " if action else "you> ")).endswith("\\"):  # an action of several lines
             action += line[:-1] + "\n"
@@ -117,7 +123,7 @@ def _play_out(game: Game, setup: Setup, reply: Callable[[Game], None]) -> None:
             with torch.no_grad():
                 title += f", value {setup.agent.learner.scorer.state_values(head, [game.context_ids])[0]:.3f}"
         print(title)
-        _show("observation", game.observation)
+        _show_observation(game)
         reply(game)
         game.settle()
         if episode.end != "error":
@@ -125,11 +131,31 @@ def _play_out(game: Game, setup: Setup, reply: Callable[[Game], None]) -> None:
     if episode.end == "error":
         _show("error", str(episode.error))
         return
+    if game.talk and episode.end == "truncated" and episode.turns and not game.talk.exchanges[-1].message:
+        _show_observation(game)
     if episode.end == "terminated" and (closing := str(game.env_call.result()[0])):
         _show("observation", closing)
     outcome = "Success" if episode.success else "No success"
     limit = " at data.max_context_tokens" * episode.hit_context_limit
     print(f"\n{outcome}: return {episode.total_reward:g}, {episode.end}{limit} in turn {len(episode.turns)}.")
+
+
+def _show_observation(game: Game) -> None:
+    for one in unanswered(game.talk.exchanges[-1].messages) if game.talk else ():
+        _show("result" if one["role"] == "tool" else "observation", one["content"])
+    if not game.talk:
+        _show("observation", game.observation)
+
+
+def _show_reply(label: str, game: Game) -> None:
+    turn = game.episode.turns[-1]
+    if not (game.talk and turn.tool_calls and all(call["name"] for call in turn.tool_calls)):
+        _show(label, turn.reply)
+    elif message := game.talk.exchanges[-1].message:
+        for text in filter(None, (message.get("reasoning_content"), message["content"])):
+            _show(label, text)
+    for call in turn.tool_calls:
+        _show("call", spell_call(call))
 
 
 def _show(label: str, text: str) -> None:
@@ -150,7 +176,19 @@ def _open_demos(file: Path, setup: Setup) -> int:
     return len(rows)
 
 
-def _append(file: Path, episode: Episode, chat: Chat, system: str | None) -> None:
+def _append(file: Path, game: Game, system: str | None) -> None:
+    episode = game.episode
+    facts = {"task": episode.task, "return": episode.total_reward, "success": episode.success}
+    rows = (
+        game.talk.demonstrations()
+        if game.talk
+        else [{"messages": _messages(episode, game.rules.chat, system)}]
+    )
+    earlier = file.read_text(encoding="utf-8").rstrip()
+    write_text(file, "\n".join([earlier, *(json.dumps(facts | row) for row in rows), ""]).lstrip("\n"))
+
+
+def _messages(episode: Episode, chat: Chat, system: str | None) -> list[Message]:
     messages = [] if system is None else [{"role": "system", "content": system}]
     for turn in episode.turns:
         reply = {"role": "assistant", "content": turn.reply}
@@ -160,6 +198,4 @@ def _append(file: Path, episode: Episode, chat: Chat, system: str | None) -> Non
                 {"reasoning_content": parsed.reasoning} if parsed.reasoning else {}
             )
         messages += [{"role": "user", "content": turn.observation}, reply]
-    row = {"task": episode.task, "return": episode.total_reward, "success": episode.success}
-    earlier = file.read_text(encoding="utf-8").rstrip()
-    write_text(file, f"{earlier}\n{json.dumps(row | {'messages': messages})}\n".lstrip("\n"))
+    return messages

@@ -3,8 +3,11 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from datamodules.episode import Episode
 from datamodules.playing.game import Game, Rules, Task
@@ -12,12 +15,14 @@ from datamodules.playing.held_out import FIRST_SEEDS
 from datamodules.playing.pool import EnvPool
 from envs.base import Info, Split
 from envs.errors import UserError
+from envs.messages import Tool
 
 SECONDS_A_PART = 3.0  # a slow environment gets fewer tasks, but never fewer than two
 EPISODES, RESETS = 20, 100
 IDLE_ACTION = "no such action"
 AWKWARD_ACTIONS = ("", " \n", "a\x00b", "\\", "'\"{0} %s", "日本語 🙂", "-1", "word " * 500)
 LARGE_RETURN = 100
+GUESSES = 8
 
 Policy = Callable[[Game], str]
 
@@ -48,6 +53,7 @@ class Played:
     opening: str
     first_info: Info
     last_info: Info
+    tools: Sequence[Tool] = ()
 
     @property
     def story(self) -> object:
@@ -66,13 +72,22 @@ class Probe:
     def play(self, index: int, policy: Policy, split: Split | None = None, turns: float = math.inf) -> Played:
         split = split or self.split
         game = Game(self.pool, Task(split, FIRST_SEEDS[split] + index, index), self.rules)
+        reset = game.env_call
         game.settle()
-        opening, first_info = game.observation, _info(game)
+        opening, first_info = game.observation, _info(game, reset)
         while not game.over and len(game.episode.turns) < turns:
             with game.failing_alone():
                 game.act(policy(game))
             game.settle()
-        played = Played(game.task.seed, game.episode, game.instructions, opening, first_info, _info(game))
+        played = Played(
+            game.task.seed,
+            game.episode,
+            game.instructions,
+            opening,
+            first_info,
+            _info(game),
+            getattr(opening, "tools", ()),
+        )
         self.pool.give_back(game.env, broken=game.episode.end == "error")
         return played
 
@@ -92,6 +107,7 @@ class Probe:
             self._lacks_success(solved or idle)
         self._repeats(solved or idle)
         self._rewards(idle, solved)
+        self._variation(idle + solved)
         return [played.episode for played in solved or idle]
 
     def tasks(self, split: Split) -> list[Played]:
@@ -183,6 +199,21 @@ class Probe:
                     f"{expert / len(solved):g}, so the reward cannot teach the task."
                 )
 
+    def _variation(self, attempts: list[Played]) -> None:
+        returns, tried = {played.episode.total_reward for played in attempts}, "idle replies"
+        if self.pool.traits().has_rows:
+            tried += " and each of a task's other cells as the answer"
+            for index, cell in itertools.product(range(3), range(GUESSES)):
+                played = (
+                    self.play(index, partial(_guessing, cell), turns=1) if len(returns) == 1 else attempts[0]
+                )
+                returns |= {played.episode.total_reward} if played.episode.end != "error" else set()
+        if len(returns) == 1:
+            self.findings.warn(
+                f"The reward never varies: it is {returns.pop():g} for {tried}. Unless better play earns "
+                "more, RL has nothing to learn from."
+            )
+
     def _failed(self, attempts: list[Played], what: str) -> bool:
         if failed := [played for played in attempts if played.episode.end == "error"]:
             self.findings.fault(
@@ -192,7 +223,8 @@ class Probe:
         return bool(failed)
 
 
-def compare_splits(train: Probe, held_out: Probe) -> None:
+def compare_splits(train: Probe, held_out: Probe) -> set[str]:
+    """Returns the openings that only held-out tasks were seen to have."""
     findings = train.findings
     opened = {"train": train.tasks("train"), "val": held_out.tasks("val"), "test": []}
     try:
@@ -223,6 +255,8 @@ def compare_splits(train: Probe, held_out: Probe) -> None:
     elif sound:
         counts = ", ".join(f"{len(tasks[split])} {split}" for split in tasks)
         findings.ok(f"No task is in two splits, of {counts}.")
+    unseen = {played.opening for played in opened["val"] + opened["test"]} - seen
+    return set() if repeated else unseen - {""}
 
 
 def _for_a_while(most: int) -> Iterator[int]:
@@ -230,10 +264,14 @@ def _for_a_while(most: int) -> Iterator[int]:
     return itertools.takewhile(lambda index: index < 2 or time.monotonic() < deadline, range(most))
 
 
+def _guessing(cell: int, game: Game) -> str:
+    return next(iter(game.env.guesses()[cell:]), IDLE_ACTION)
+
+
 def _replaying(actions: list[str]) -> Policy:
     left = iter(actions)
     return lambda game: next(left, IDLE_ACTION)
 
 
-def _info(game: Game) -> Info:
-    return {} if game.episode.end == "error" else dict(game.env_call.result()[-1])
+def _info(game: Game, call: Future[Any] | None = None) -> Info:
+    return {} if game.episode.end == "error" else dict((call or game.env_call).result()[-1])

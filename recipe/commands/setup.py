@@ -31,6 +31,9 @@ class Setup:
             saved = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
             self.agent.on_load_checkpoint(saved)
             self.agent.load_state_dict(saved["state_dict"])
+            self.rules.chat.has_met_tools |= saved.get(type(self.data).__qualname__, {}).get(
+                "has_met_tools", False
+            )
 
     def close(self) -> None:
         self.data.teardown("command")

@@ -66,6 +66,7 @@ function turnCard(turn) {
   const answer = element(
     "div", "answer",
     element("small", "", "reply"), element("pre", "reply", turn.reply),
+    "calls" in turn ? element("pre", "calls", element("small", "", "calls "), turn.calls) : null,
     "action" in turn ? element("pre", "", element("small", "", "action "), turn.action || "(none)") : null,
     element(
       "div", "numbers",
@@ -76,7 +77,7 @@ function turnCard(turn) {
     ),
   );
   Object.assign(answer.style, { background: creditColour(turn, 0.4), borderColor: creditColour(turn, 1) });
-  const seen = element("div", "", element("small", "", `turn ${turn.number}: observation`), element("pre", "observation", turn.observation));
+  const seen = element("div", "", element("small", "", `turn ${turn.number}: ${turn.results ? "tool results" : "observation"}`), element("pre", "observation", turn.observation));
   return element("div", "turn", seen, answer);
 }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from envs.errors import UserError
+from envs.messages import spell_call
 from recipe.history import episode_files
 
 EPISODE_FORMAT = 1  # the newest that this reads; importing the writer's would import torch
@@ -108,7 +109,17 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
         {
             "number": number,
             **{name: _clipped(turn[name]) for name in ("observation", "reply")},
-            **({"action": _clipped(turn["action"])} if turn["action"] != turn["reply"].strip() else {}),
+            **(
+                {"action": _clipped(turn["action"])}
+                if turn["action"] != turn["reply"].strip() and "tool_calls" not in turn
+                else {}
+            ),
+            **(
+                {"calls": _clipped("\n".join(map(spell_call, turn["tool_calls"])))}
+                if "tool_calls" in turn
+                else {}
+            ),
+            **({"results": True} if turn.get("observation_role") == "tool" else {}),
             **{name: _rounded(turn[name]) for name in TURN_NUMBERS if turn.get(name) is not None},
         }
         for number, turn in enumerate(row["turns"], start=1)

@@ -118,7 +118,8 @@ def scoring_of(config: dict[str, Any]) -> str:
 
 def sft_options(chosen: dict[str, Any]) -> dict[str, Any]:
     later = {*AFTER_SFT, *(name for name, own in AFTER_SFT_GIVEN.items() if chosen.get(own) is not None)}
-    return {name: value for name, value in chosen.items() if not {name, name.partition(".")[0]} & later}
+    prefixes = tuple(f"{name}." for name in later)
+    return {name: value for name, value in chosen.items() if not f"{name}.".startswith(prefixes)}
 
 
 def digest(content: object) -> str:

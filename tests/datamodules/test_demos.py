@@ -67,7 +67,9 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
         ("{not json", "Expecting"),
         ('{"text": "a"}', 'a list of "messages"'),
         (row("hello"), "no assistant message"),
-        (row("a", "b", roles=("user", "user")), "message 2 has the role 'user'"),
+        (row("a", "b", roles=("user", "robot")), "message 2 has the role 'robot'"),
+        (row("a", "").replace('""', '"", "tool_calls": [{}]'), 'message 2 has a call with no "name"'),
+        (row("a", "").replace('""', '"", "weight": 0.5'), "message 2 has the weight 0.5"),
         (row("a", None), "message 2 needs"),
     ],
 )
@@ -153,11 +155,7 @@ def test_a_file_in_another_encoding_or_over_the_size_limit_gets_a_message(tmp_pa
 
 def test_all_that_is_dropped_or_cut_is_counted(tmp_path):
     long, rules = "world " * 50, make_rules(max_context_tokens=40)
-    masked = {
-        "conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b", "loss": False}]
-    }
-    rows = [row("a", "b"), row(long, "b"), row("a", "b", long, "c"), row("a", "b", "c"), json.dumps(masked)]
-    rows.append(row("a", "").replace('""', '"", "tool_calls": [{}]'))
+    rows = [row("a", "b"), row(long, "b"), row("a", "b", long, "c"), row("a", "b", "c"), row("a", " ")]
     with pytest.warns(UserWarning) as warned:
         warn_of_losses(read(tmp_path, "\n".join(rows), rules), rules)
     messages = [str(warning.message) for warning in warned]
@@ -165,14 +163,13 @@ def test_all_that_is_dropped_or_cut_is_counted(tmp_path):
         ("were dropped", 2),
         ("were cut", 3),
         ("end with a message", 4),
-        ("mark a reply", 5),
-        ('have "tool', 6),
+        ("have an empty reply", 5),
     ]:
         assert (
-            sum(m.startswith(f"1 of 6 demonstrations {fault}") and f"jsonl:{line}'" in m for m in messages)
+            sum(m.startswith(f"1 of 5 demonstrations {fault}") and f"jsonl:{line}'" in m for m in messages)
             == 1
         )
-    assert len(messages) == 5
+    assert len(messages) == 4
 
 
 def test_special_tokens_in_a_demonstration_forge_no_turn(tmp_path):

@@ -28,6 +28,8 @@ def test_the_wheel_carries_the_configs_and_the_reports_files(tmp_path):
         subprocess.run([sys.executable, "-m", "recipe", *args], cwd=tmp_path, env=variables, check=True)
     (tmp_path / "my work" / "configs" / "only-here.yaml").unlink()
     assert configs(tmp_path / "my work" / "configs") == configs(ROOT / "configs")
+    assert (tmp_path / "my work" / "examples" / "sql" / "staff.py").is_file()
+    assert (tmp_path / "site" / "datamodules" / "chat" / "tool_form.jinja").is_file()
     assert "function creditColour" in (tmp_path / "page.html").read_text()
 
 

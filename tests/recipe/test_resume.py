@@ -112,6 +112,10 @@ def test_a_checkpoint_file_goes_on_in_a_new_folder_that_holds_the_whole_run(unbr
     assert_same_run(resumed.path, unbroken.path)
 
 
+def is_play(sampler, prompts, settings):
+    return bool(settings.stop_token_ids)  # the check on loading has none
+
+
 def fill_the_disk(path, data):
     path.symlink_to("/dev/full")
 
@@ -119,8 +123,16 @@ def fill_the_disk(path, data):
 @pytest.mark.parametrize(
     ("prepare", "status", "message"),
     [
-        (partial(at_call, LocalSampler, "sample", 15, sending(signal.SIGINT)), 130, "Stopped by SIGINT"),
-        (partial(at_call, LocalSampler, "sample", 15, sending(signal.SIGTERM)), 143, "Stopped by SIGTERM"),
+        (
+            partial(at_call, LocalSampler, "sample", 15, sending(signal.SIGINT), is_play),
+            130,
+            "Stopped by SIGINT",
+        ),
+        (
+            partial(at_call, LocalSampler, "sample", 15, sending(signal.SIGTERM), is_play),
+            143,
+            "Stopped by SIGTERM",
+        ),
         (partial(at_call, Path, "write_bytes", 4, sending(signal.SIGHUP), is_last), 129, "Stopped by SIGHUP"),
         (partial(at_call, Path, "write_bytes", 4, fill_the_disk, is_last), 2, "No space left on device"),
     ],

@@ -1,0 +1,112 @@
+"""The form of tool calls, read from the template by writing some and parsing them back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from datamodules.chat.call_syntax import HERMES, SYNTAXES, Call, Syntax
+from datamodules.chat.form import ReplyForm
+from datamodules.chat.replies import THINK_END
+from datamodules.chat.template import ANSWERED, ASKED, ASKED_AGAIN, CLOSE, OPEN, Message, Template, message
+
+_DESCRIBED = f"{OPEN}described{CLOSE}"
+_PROPERTIES = {
+    "text": {"type": "string", "description": "Any."},
+    "count": {"type": "integer", "description": "Any."},
+    "names": {"type": "array", "items": {"type": "string"}, "description": "Any."},
+}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["text"]}
+_TOOLS = [
+    {"type": "function", "function": {"name": "f", "description": _DESCRIBED, "parameters": _PARAMETERS}}
+]
+_ARGUMENTS = {"count": 2, "names": ["a"], "text": 'say "7"'}
+
+Spoken = dict[str, Any]  # a call as templates take it, with its arguments as an object
+
+
+def spoken(name: str, arguments: dict[str, Any], call_id: str) -> Spoken:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+_PROBE = spoken("f", _ARGUMENTS, "c00000000")
+
+
+class CallForm:
+    """A template whose own calls cannot be parsed back is given our form, and `is_own` is then False."""
+
+    def __init__(self, template: Template, form: ReplyForm, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._template, self._form = template, form
+        self._tokens = form.ending_tokens
+        declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {}).get("tool_calls")
+        self.knows_tools = _DESCRIBED in template.try_to_render([message("user", ASKED)], tools=_TOOLS)
+        candidates = (*SYNTAXES, *([Syntax(declared)] if declared else [])) if self.knows_tools else ()
+        self.is_own = any(map(self._adopt, candidates))
+        if not self.is_own:
+            template.use_our_tool_form()
+        self.works = self.is_own or self._adopt(HERMES)
+        twice = self._calling("", [_PROBE, _PROBE | {"id": "c00000001"}])
+        self.keeps_text = (
+            self.works and ANSWERED in self._calling(ANSWERED, [_PROBE]).partition(self.spelled([_PROBE]))[0]
+        )
+        self.allows_several = self.works and len(self.syntax.calls_in(twice, _TOOLS)) == 2
+
+    def split(self, answer: str, tools: Sequence[dict[str, Any]]) -> tuple[str, list[Call]]:
+        """The text before any call, and the calls."""
+        start = self.syntax.start_in(answer)
+        return (
+            (answer, []) if start is None else (answer[:start].rstrip(), self.syntax.calls_in(answer, tools))
+        )
+
+    def spelled(self, calls: list[Spoken]) -> str:
+        """As the template writes them, and no more."""
+        written = self._calling("", calls)
+        return self._without_ending(written[self.syntax.start_in(written) :]).rstrip()
+
+    def target(self, text: str, reasoning: str, calls: list[Spoken]) -> str:
+        """What a model should sample for a demonstrated message with calls, up to the token that ends it."""
+        answer, spelled = text.rpartition(THINK_END)[2], self.spelled(calls)
+        lead = (
+            self._calling(ANSWERED + answer.lstrip(), calls).partition(spelled)[0] if answer.strip() else ""
+        )
+        # Llama leaves out any text beside a call, and Gemma 4 writes it after the results.
+        kept = text.removesuffix(answer.lstrip()) + lead.partition(ANSWERED)[2]
+        return self._form.target(kept + spelled, reasoning).removesuffix(self._form.tail) + self._tail
+
+    def _calling(self, text: str, calls: list[Spoken]) -> str:
+        talk = [message("user", ASKED), message("assistant", text) | {"tool_calls": calls}]
+        return self._template.try_to_render(talk, False, _TOOLS).partition(ASKED)[2]
+
+    def _without_ending(self, text: str) -> str:
+        found = text.find(self._tokens.get(self.end_of_call, ASKED), self.syntax.end_in(text))
+        return text if found < 0 else text[:found]
+
+    def _adopt(self, syntax: Syntax) -> bool:
+        result = {"role": "tool", "tool_call_id": _PROBE["id"], "name": "f", "content": ASKED_AGAIN}
+        talk: list[Message] = [
+            message("user", ASKED),
+            message("assistant", "") | {"tool_calls": [_PROBE]},
+            result,
+        ]
+        whole = self._template.try_to_render(talk, tools=_TOOLS)
+        between = whole.partition(ASKED)[2].partition(ASKED_AGAIN)[0]
+        if whole.count(ASKED_AGAIN) != 1 or syntax.start_in(between) is None:
+            return False
+        # Gemma 4 and GLM end a call with the token that opens its result.
+        rest = between[syntax.end_in(between) :]
+        ends = [
+            (rest.find(token, rest.find("}") + 1 if "close" not in syntax.field else 0), index)
+            for index, token in self._tokens.items()
+        ]
+        self.syntax = syntax
+        self.end_of_call = min((end for end in ends if end[0] >= 0), default=(0, self._form.end_of_turn))[1]
+        written = self._calling("", [_PROBE])
+        if syntax.start_in(written) is None:
+            return False
+        spelled = self._without_ending(written[syntax.start_in(written) :])
+        self._tail = spelled[len(spelled.rstrip()) :] if written.count(spelled + self._ending) else ""
+        return syntax.calls_in(spelled, _TOOLS) == [Call("f", _ARGUMENTS)]
+
+    @property
+    def _ending(self) -> str:
+        return self._tokens.get(self.end_of_call, ASKED)

@@ -1,0 +1,179 @@
+"""Observations and actions that are more than text: a conversation in OpenAI's format, and its next message.
+
+Both are strings, so that whatever handles an environment's text handles them too.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    **{"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant"},
+    **{"function": "tool", "ipython": "tool"},
+}
+
+
+class Request(str):
+    """The whole conversation so far. As text it is what has been said since the assistant last spoke."""
+
+    messages: list[Message]
+    tools: list[Tool]
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    tool_choice: str = "auto"  # or `none` or `required`
+    tool_name: str | None = None  # of the one that is required
+
+    @classmethod
+    def of(cls, messages: Sequence[Message], tools: Sequence[Tool] = (), **limits: Any) -> Self:
+        request = cls("\n".join(message["content"] for message in unanswered(messages)))
+        vars(request).update(messages=list(messages), tools=list(tools), **limits)
+        return request
+
+    def stop_in(self, text: str) -> int | None:
+        return min((text.index(stop) for stop in self.stop if stop in text), default=None)
+
+
+class Reply(str):
+    """The answer to a `Request`. As text it is what the model wrote after any reasoning."""
+
+    message: Message
+    faults: Sequence[str] = ()  # for each of its calls, why it could not be read; empty if it could
+    is_cut: bool = False  # by a limit on its tokens
+    is_last: bool = False  # the turn limit allows no other
+    usage: tuple[int, int] = (0, 0)  # the tokens of the prompt, and its own
+
+    @classmethod
+    def of(cls, text: str, message: Message, **facts: Any) -> Self:
+        reply = cls(text)
+        vars(reply).update(message=message, **facts)
+        return reply
+
+
+class NoRoom(str):
+    """The action in a reply's place, when a `Request` does not fit the context. Its text says so."""
+
+
+def as_reply(action: str) -> Reply:
+    """Plain text is an answer with no call."""
+    return action if isinstance(action, Reply) else Reply.of(action, {"role": "assistant", "content": action})
+
+
+def unanswered(messages: Sequence[Message]) -> list[Message]:
+    replied = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return [one for one in messages[replied[-1] + 1 if replied else 0 :] if one["role"] != "system"]
+
+
+def tool_call(name: str, arguments: Mapping[str, Any], call_id: str) -> dict[str, Any]:
+    function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def calls_of(message: Message) -> list[dict[str, Any]]:
+    """Each call's name, and its arguments as an object."""
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    return [{"name": one["name"], "arguments": json.loads(one["arguments"])} for one in functions]
+
+
+def spell_call(call: Mapping[str, Any]) -> str:
+    """For a person to read."""
+    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in call["arguments"].items())
+    return f"{call['name']}({', '.join(pairs)})" if call["name"] else "(malformed)"
+
+
+def tidy_messages(listed: Iterable[Any]) -> list[Message]:
+    """From any of OpenAI's spellings to one. Content is text, and each result names its call.
+
+    A mistake raises `ValueError`.
+    """
+    messages: list[Message] = []
+    awaited: list[dict[str, Any]] = []
+    for number, given in enumerate(listed, start=1):
+        try:
+            message = _tidy(given, number)
+        except ValueError as error:
+            raise ValueError(f"message {number} {error}") from error
+        if message["role"] == "assistant":
+            awaited = list(message.get("tool_calls", ()))
+        elif message["role"] == "tool" and awaited:
+            call = next((one for one in awaited if one["id"] == message.get("tool_call_id")), awaited[0])
+            awaited.remove(call)
+            message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        messages.append(message)
+    return messages
+
+
+def tidy_tools(listed: Any) -> list[Tool]:
+    """A list, or one as JSON text, of schemas with or without OpenAI's wrapper."""
+    listed = _from_json(listed or "[]", '"tools"')
+    if not isinstance(listed, list):
+        raise ValueError('"tools" must be a list')
+    functions = [one.get("function", one) if isinstance(one, dict) else None for one in listed]
+    if not all(isinstance(one, dict) and isinstance(one.get("name"), str) for one in functions):
+        raise ValueError('each of "tools" must be a function with a "name"')
+    return [
+        one if "function" in one else {"type": "function", "function": _without(one, "type")}
+        for one in listed
+    ]
+
+
+def _tidy(given: Any, number: int) -> Message:
+    fields = given if isinstance(given, Mapping) else {}
+    role = _ROLES.get(str(fields.get("role")))
+    if role is None:
+        raise ValueError(f"has the role {fields.get('role')!r:.40}, not system, user, assistant or tool")
+    message = {"role": role, "content": _text(fields.get("content"), role)}
+    if role == "tool":
+        return message | {key: str(fields[key]) for key in ("tool_call_id", "name") if fields.get(key)}
+    if role != "assistant":
+        return message
+    if reasoning := next(filter(None, map(fields.get, REASONING_FIELDS)), None):
+        if not isinstance(reasoning, str):
+            raise ValueError("has reasoning that is not text")
+        message["reasoning_content"] = reasoning
+    calls = fields.get("tool_calls") or ([fields["function_call"]] if fields.get("function_call") else [])
+    calls = _from_json(calls, 'has "tool_calls" that')
+    if not isinstance(calls, list):
+        raise ValueError('has "tool_calls" that are no list')
+    if calls:
+        message["tool_calls"] = [_call(call, f"c{number:05d}{place:03d}") for place, call in enumerate(calls)]
+    elif fields.get("content") is None and not reasoning:
+        raise ValueError('needs a "content" that is text, or "tool_calls"')
+    return message
+
+
+def _text(content: Any, role: str) -> str:
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    if isinstance(content, str) or (content is None and role in ("assistant", "tool")):
+        return content or ""
+    if role == "tool":
+        return json.dumps(content, ensure_ascii=False)
+    raise ValueError('needs a "content" that is text')
+
+
+def _call(given: Any, spare_id: str) -> dict[str, Any]:
+    function = given.get("function", given) if isinstance(given, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError('has a call with no "name"')
+    arguments = _from_json(function.get("arguments") or {}, "has a call whose arguments")
+    if not isinstance(arguments, Mapping):
+        raise ValueError("has a call whose arguments are no JSON object")
+    return tool_call(function["name"], arguments, str(given.get("id") or spare_id))
+
+
+def _from_json(value: Any, subject: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{subject} cannot be read as JSON: {error}") from error
+
+
+def _without(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != key}

@@ -1,0 +1,5 @@
+"""Environments that are a file of tasks and some of the user's functions."""
+
+from envs.tasks.env import Tasks
+
+__all__ = ["Tasks"]

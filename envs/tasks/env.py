@@ -1,0 +1,108 @@
+"""A file of tasks, some tools and a reward, as an environment."""
+
+import copy
+import random
+from typing import Any
+
+from envs.awaiting import awaited
+from envs.base import Env, Info, StepResult, split_of
+from envs.errors import UserError
+from envs.messages import Message, NoRoom, Request, as_reply, tidy_messages
+from envs.tasks.functions import function_of, outcome_of
+from envs.tasks.index import TaskIndex
+from envs.tasks.toolbox import Toolbox
+
+
+class Tasks(Env):
+    """The model calls tools until it replies with no call, and then the reward is asked once.
+
+    Args:
+        train: JSON Lines, JSON, CSV or Parquet; or a dataset, as `owner/name:config@split`.
+        reward: The import path of `score(task, messages)`. It returns a number, or a dict with `reward`.
+        prompt: The column that opens an episode: text, or a list of messages. The model sees no other.
+        tools: Import paths of functions and classes; and MCP servers, as `{command, args}` or `{url}`.
+        val: Validation tasks. Without them a tenth of `train` is set aside.
+        test: Test tasks. Without them or `val`, another tenth is.
+        system_prompt: Opens each episode whose prompt has no system message.
+        tool_timeout: Seconds after which a call's result is an error; null is no limit.
+        max_result_chars: A longer result is cut.
+    """
+
+    def __init__(
+        self,
+        train: str,
+        reward: Any,
+        prompt: str = "prompt",
+        tools: list[Any] | None = None,
+        val: str | None = None,
+        test: str | None = None,
+        system_prompt: str = "",
+        tool_timeout: float | None = 30.0,
+        max_result_chars: int = 2000,
+    ) -> None:
+        if max_result_chars < 1 or not (tool_timeout is None or 0 < tool_timeout < 1e9):
+            raise UserError("`tool_timeout` and `max_result_chars` must be above 0.")
+        self._reward = function_of(reward, "reward", "task", "messages")
+        self._toolbox = Toolbox(tools or [], tool_timeout, max_result_chars)
+        self._column = prompt
+        self._index = TaskIndex({"train": train, "val": val, "test": test}, prompt, _opening)
+        self.system_prompt, self.tools = system_prompt, self._toolbox.schemas
+        self._task: dict[str, Any] = {}
+        self._messages: list[Message] = []
+        self._opening_length = 0
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
+        seed = random.SystemRandom().getrandbits(31) if seed is None else seed
+        identity, self._task = self._index.task(split_of(options), seed)
+        self._messages = _opening(self._task[self._column])
+        if self.system_prompt and self._messages[0]["role"] != "system":
+            self._messages.insert(0, {"role": "system", "content": self.system_prompt})
+        self._opening_length = len(self._messages)
+        self._toolbox.open(self._task)
+        return Request.of(self._messages, self.tools), {"task": identity}
+
+    def step(self, action: str) -> StepResult:
+        if isinstance(action, NoRoom):
+            has_replied = len(self._messages) > self._opening_length
+            return self._scored("", answered=False) if has_replied else ("", 0.0, False, True, {})
+        reply = as_reply(action)
+        results = self._toolbox.results(reply)
+        self._messages += [reply.message | {"content": str(reply.message["content"])}, *results]
+        if not results:
+            return self._scored("", answered=True)
+        request = Request.of(self._messages, self.tools)
+        return self._scored(request, answered=False) if reply.is_last else (request, 0.0, False, False, {})
+
+    def held_out(self, openings: list[str]) -> list[str | None]:
+        """For each prompt, the held-out split that has it, if one does."""
+        return [self._index.held_out_split_of(opening) for opening in openings]
+
+    def guesses(self) -> list[str]:
+        """The task's other cells, of which one is often its answer."""
+        return [str(value) for name, value in self._task.items() if name != self._column]
+
+    def close(self) -> None:
+        self._toolbox.close()
+
+    def _more_traits(self) -> dict[str, Any]:
+        return {"tools": tuple(self.tools), "notices": tuple(self._index.notices), "has_rows": True}
+
+    def _scored(self, observation: str, answered: bool) -> StepResult:
+        try:
+            returned = awaited(self._reward(self._task, copy.deepcopy(self._messages)))
+        finally:
+            self._toolbox.close()
+        reward, info = outcome_of(returned, "The reward")
+        info["metrics"] = {**self._toolbox.counts, **info["metrics"]}
+        return observation, reward, answered, not answered, info
+
+
+def _opening(prompt: Any) -> list[Message]:
+    if isinstance(prompt, str) and prompt.strip():
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list) or not prompt:
+        raise ValueError(f"a prompt must be text or a list of messages, not {prompt!r:.40}")
+    messages = tidy_messages(prompt)
+    if messages[-1]["role"] not in ("user", "tool"):
+        raise ValueError("a prompt must end with the user's message, or the model would be shown its answer")
+    return messages

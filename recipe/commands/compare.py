@@ -1,0 +1,92 @@
+"""`compare`: two policies on the same held-out tasks, and their paired difference."""
+
+import gc
+import io
+import json
+import statistics
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentParser
+
+from datamodules.checks import require_non_negative, require_positive
+from envs.errors import UserError, printable
+from recipe.cli import run_command
+from recipe.files import write_text
+from recipe.history import CONFIG, run_of
+from recipe.intervals import interval_of_sample
+from recipe.results import text_table
+
+COMPARISON_FORMAT = 1
+STYLES = {"return": ".3f", "success": ".1%"}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="A run folder, or a checkpoint such as checkpoints/sft.ckpt.")
+    parser.add_argument("b", metavar="B", help="Another. The difference is B less A.")
+    parser.add_argument("--episodes", type=int, default=200, help="Tasks, each played once by both.")
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy.")
+    parser.add_argument("--split", choices=["val", "test"], default="test", help="Tune only on `val`.")
+    parser.add_argument("--out", type=str | None, help="A JSON file for the figures.")
+
+
+def compare(a: str, b: str, episodes: int, temperature: float, split: str, out: str | None) -> None:
+    require_positive("compare", episodes=episodes)
+    require_non_negative("compare", temperature=temperature)
+    for source in (Path(name).expanduser() for name in (a, b)):
+        if not ((source / CONFIG).is_file() or (source.is_file() and run_of(source))):
+            raise UserError(f"{source} is neither a run folder nor a checkpoint in one.")
+    result = paired(*(_played(source, episodes, temperature, split) for source in (a, b)))
+    lines = [[f"{result['tasks']} {split} tasks", "A", "B", "B - A", "95% interval"]]
+    for name, style in STYLES.items():
+        first, second, gain, low, high = result[name].values()
+        interval = f"{low:+{style}} to {high:+{style}}"
+        lines.append([name, format(first, style), format(second, style), f"{gain:+{style}}", interval])
+    print(f"\n{text_table(lines)}")
+    if result["errors"]:
+        print(f"{result['errors']} more tasks are left out, because an episode on them failed.")
+    if out:
+        write_text(Path(out).expanduser(), json.dumps(result, indent=2) + "\n")
+
+
+def paired(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> dict[str, Any]:
+    """From the rows of two episode files. The interval is Student's t, on the tasks' differences."""
+    pairs = [pair for pair in zip(first, second, strict=False) if all(row["end"] != "error" for row in pair)]
+    if len(first) != len(second) or any(one["task"] != other["task"] for one, other in pairs):
+        raise UserError(
+            "The two runs' environments give different tasks, so their episodes cannot be paired."
+        )
+    if len(pairs) < 2:
+        raise UserError(f"Both played only {len(pairs)} of the tasks to the end, too few for an interval.")
+    result: dict[str, Any] = {
+        "format": COMPARISON_FORMAT,
+        "tasks": len(pairs),
+        "errors": len(first) - len(pairs),
+    }
+    for name in STYLES:
+        difference, interval = interval_of_sample([other[name] - one[name] for one, other in pairs])
+        means = [statistics.fmean(row[name] for row in side) for side in zip(*pairs, strict=True)]
+        figures = (*means, difference, *(interval or ()))
+        result[name] = dict(zip(("a", "b", "difference", "low", "high"), figures, strict=True))
+    return result
+
+
+def _played(source: str, episodes: int, temperature: float, split: str) -> list[dict[str, Any]]:
+    print(printable(f"Playing {source}"), flush=True)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        options = {
+            "ckpt_path": source,
+            "data.val_episodes": episodes,
+            "data.val_group_size": 1,
+            "data.val_temperature": temperature,
+            "trainer.default_root_dir": folder,
+            "trainer.devices": 1,
+            "trainer.num_nodes": 1,
+            "trainer.logger": "false",
+        }
+        run_command(["test" if split == "test" else "validate", *(f"--{k}={v}" for k, v in options.items())])
+        gc.collect()  # the first model must leave the card before the second loads
+        [file] = Path(folder).glob(f"*/episodes/{split}.jsonl")
+        return list(map(json.loads, file.read_text(encoding="utf-8").splitlines()))
