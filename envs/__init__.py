@@ -9,7 +9,7 @@ from envs.mixture import Mixture
 from envs.remote import Remote
 from envs.sokoban import Sokoban
 from envs.swegym import SWEGym
-from envs.tasks import Tasks
+from envs.tasks import Program, Tasks
 from envs.textworld import TextWorld
 from envs.webshop import WebShop
 
@@ -19,6 +19,7 @@ __all__ = [
     "Env",
     "Gymnasium",
     "Mixture",
+    "Program",
     "Remote",
     "SWEGym",
     "Sokoban",

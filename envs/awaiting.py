@@ -5,17 +5,17 @@ import inspect
 import os
 import threading
 from collections.abc import Awaitable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any
 
 _starting = threading.Lock()
 
 
-def event_loop() -> asyncio.AbstractEventLoop:
+def event_loop(purpose: str = "user") -> asyncio.AbstractEventLoop:
     """It never stops, so a client that is made in one call still works in the next."""
     with _starting:
-        return _loop_of(os.getpid())
+        return _loop_of(os.getpid(), purpose)
 
 
 def begin(awaitable: Awaitable[Any]) -> Future[Any]:
@@ -34,13 +34,15 @@ def awaited(result: Any) -> Any:
         return result
     future = begin(result)
     try:
+        while not wait([future], 1).done:  # an exception from another thread lands only between waits
+            pass
         return future.result()
     finally:
         future.cancel()  # if a deadline or a signal ended the wait
 
 
 @cache
-def _loop_of(process: int) -> asyncio.AbstractEventLoop:
+def _loop_of(process: int, purpose: str) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="recipe-async", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=f"recipe-{purpose}", daemon=True).start()
     return loop

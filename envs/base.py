@@ -68,7 +68,12 @@ class Traits:
     in_process: bool
     tools: tuple[dict[str, Any], ...] = ()
     notices: tuple[str, ...] = ()  # what the user should hear once, before a run
-    has_rows: bool = False  # its tasks come from a file, so it has `held_out` and `guesses`
+    task_counts: dict[str, int] | None = None  # by split, where consecutive seeds give distinct tasks
+
+    @property
+    def has_rows(self) -> bool:
+        """Its tasks come from a file, so it has `held_out` and `guesses`."""
+        return self.task_counts is not None
 
 
 def traits_of(env: Any) -> Traits:

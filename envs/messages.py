@@ -5,6 +5,7 @@ Both are strings, so that whatever handles an environment's text handles them to
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 Message = dict[str, Any]
@@ -27,6 +28,7 @@ class Request(str):
     stop: Sequence[str] = ()
     tool_choice: str = "auto"  # or `none` or `required`
     tool_name: str | None = None  # of the one that is required
+    settings: Mapping[str, Any] = MappingProxyType({})  # of sampling, which a client has asked for
 
     @classmethod
     def of(cls, messages: Sequence[Message], tools: Sequence[Tool] = (), **limits: Any) -> Self:
@@ -126,7 +128,7 @@ def _tidy(given: Any, number: int) -> Message:
     role = _ROLES.get(str(fields.get("role")))
     if role is None:
         raise ValueError(f"has the role {fields.get('role')!r:.40}, not system, user, assistant or tool")
-    message = {"role": role, "content": _text(fields.get("content"), role)}
+    message: Message = {"role": role, "content": _text(fields.get("content"), role)}
     if role == "tool":
         return message | {key: str(fields[key]) for key in ("tool_call_id", "name") if fields.get(key)}
     if role != "assistant":

@@ -269,10 +269,10 @@ class Agent(LightningModule):
         """Which path runs, and what was chosen from the free memory."""
         return f"{self.blueprint.describe(self.backbone)}\n{self.sizing.describe()}".strip()
 
-    def save_adapter(self, folder: Path, chat_template: str | None = None) -> None:
-        """The policy as peft saves it, with the tokenizer. `chat_template` replaces the tokenizer's own."""
+    def save_adapter(self, folder: Path, tokenizer_changes: dict[str, Any] | None = None) -> None:
+        """The policy as peft saves it, with the tokenizer."""
         self.backbone.save_policy(folder)
-        save_tokenizer(self.tokenizer, folder, chat_template)
+        save_tokenizer(self.tokenizer, folder, tokenizer_changes)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         return self._saved.weights()

@@ -86,6 +86,23 @@ class Chat:
         own = self._template
         return own.tool_form + own.source() if self.has_met_tools and own.tool_form else None
 
+    def response_template(self) -> dict[str, Any] | None:
+        """With which transformers' `parse_response` finds the calls, where the model has made any."""
+        if not self.has_met_tools or (
+            self.calls.is_own and getattr(self.tokenizer, "response_template", None)
+        ):
+            return None
+        stops = [self.decode([token]) for token in sorted(self.stop_token_ids)]
+        fields = {"content": {"close": stops}, "tool_calls": self.calls.syntax.field}
+        fields["reasoning_content"] = {"open": THINK_START, "close": THINK_END}
+        anchor = self.form.cue.partition(THINK_START)[0].strip()
+        return {"defaults": {"role": "assistant"}, "start_anchor": anchor or "\0", "fields": fields}
+
+    def tokenizer_changes(self) -> dict[str, Any]:
+        """What a saved tokenizer needs beside its own, to prompt and parse as this run did."""
+        changes = {"chat_template": self.template_to_save(), "response_template": self.response_template()}
+        return {name: value for name, value in changes.items() if value}
+
     def context_ids(self, system_prompt: str, history: Sequence[Turn], observation: str) -> list[int]:
         """The prompt that asks for a reply to `observation`."""
         if self.history_turns is not None:

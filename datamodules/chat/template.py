@@ -75,7 +75,7 @@ class Template:
     def render(self, messages: Sequence[Message], prompt: bool = True, tools: Sequence[Tool] = ()) -> str:
         given: list[Any] = list(messages)
         has_tools = tools or any("tool_calls" in one or one["role"] == "tool" for one in given)
-        offered = list(tools) or self._tools
+        offered: Any = list(tools) or self._tools
         source = self.tool_form + self.source() if has_tools and self.tool_form else self.source(offered)
         if self._wants_parts:
             given = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in given]

@@ -21,6 +21,8 @@ MIN_TASKS_TO_JUDGE_A_MEMBER = 4  # fewer tasks of a mixture's member can all fai
 Progress = Callable[[float, int], None]
 Respond = Callable[[list[Game], list[Game]], None]
 """Plays one turn of each game in the first list, while those in the second wait for their environments."""
+Ask = Callable[[Game], Future[Any]]
+Take = Callable[[Game, Future[Any]], None]
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def collect(
     roster = _Roster(tasks, pool, rules, pacing, progress, ranks)
     with sampler.session():
         if isinstance(sampler, ConcurrentSampler):
-            _play_freely(roster, lambda game: sampler.submit(next_prompt(game), settings))
+            _play_freely(roster, lambda game: sampler.submit(next_prompt(game), settings), _take_sample)
         else:
             _play_in_step(roster, respond)
         for episode in roster.episodes:
@@ -79,6 +81,22 @@ def play_tasks(
     return roster.all_episodes()
 
 
+def play_concurrently(
+    tasks: Sequence[Task],
+    pool: EnvPool,
+    rules: Rules,
+    ask: Ask,
+    take: Take,
+    pacing: Pacing,
+    ended: Callable[[Game], None],
+) -> list[Episode]:
+    """For a player that answers each episode in its own time."""
+    roster = _Roster(tasks, pool, rules, pacing, lambda done, total: None, ALONE)
+    roster.ended = ended
+    _play_freely(roster, ask, take)
+    return roster.all_episodes()
+
+
 class _Roster:
     """This rank's tasks, from waiting to finished. Ranks take whole groups in turn."""
 
@@ -95,6 +113,7 @@ class _Roster:
         self.waiting = deque(task for task in tasks if task.group % ranks.count == ranks.index)
         self.episodes: list[Episode] = []
         self.pacing = pacing
+        self.ended: Callable[[Game], None] = lambda game: None
         self._failed: list[Episode] = []
         self._pool, self._rules, self._progress, self._ranks = pool, rules, progress, ranks
 
@@ -112,6 +131,7 @@ class _Roster:
             game.settle()
             if game.over:
                 self._pool.give_back(game.env, broken=game.episode.end == "error")
+                self.ended(game)
             if game.episode.end == "error":
                 self._failed.append(game.episode)
                 _limit_failures(self._failed, len(self._owners), self.pacing.max_failure_rate)
@@ -153,7 +173,11 @@ def _play_in_step(roster: _Roster, respond: Respond) -> None:
             games, places, resting, resting_places = resting, resting_places, games, places
 
 
-def _play_freely(roster: _Roster, ask: Callable[[Game], Future[Sample]]) -> None:
+def _take_sample(game: Game, sample: Future[Sample]) -> None:
+    game.play(sample.result().token_ids, sample.result().logprobs)
+
+
+def _play_freely(roster: _Roster, ask: Ask, take: Take) -> None:
     """Each episode moves on as soon as its own reply, or its own environment, is back."""
     awaited: dict[Future[Any], Game] = {}
     while awaited or roster.waiting:
@@ -163,7 +187,7 @@ def _play_freely(roster: _Roster, ask: Callable[[Game], Future[Sample]]) -> None
         for done in wait(awaited, return_when=FIRST_COMPLETED).done:
             game = awaited.pop(done)
             if done is not game.env_call:
-                game.play(done.result().token_ids, done.result().logprobs)
+                take(game, done)
                 awaited[game.env_call] = game
             elif roster.settle([game]):
                 awaited[ask(game)] = game

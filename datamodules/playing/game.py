@@ -1,14 +1,15 @@
 """One episode in progress: the rules of a turn, whoever supplies the replies."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.chat import Chat
 from datamodules.chat.replies import ReplyFormat
@@ -49,6 +50,7 @@ class Rules:
     context_penalty: float = 0.0
     reward_density: RewardDensity = "per_turn"
     max_observation_chars: int = MAX_OBSERVATION_CHARS
+    _overridden: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def instructions(self, env_prompt: str, with_format: bool = True) -> str:
         own = env_prompt if self.system_prompt is None else self.system_prompt
@@ -63,6 +65,14 @@ class Rules:
 
     def leaves_room(self, context_ids: list[int]) -> bool:
         return len(context_ids) + self.max_reply_tokens <= self.max_context_tokens
+
+    def warn_of_overriding(self, settings: Iterable[str]) -> None:
+        if new := sorted(set(settings) - self._overridden):
+            self._overridden.update(new)
+            rank_zero_warn(
+                f"The program's requests set {', '.join(new)}, which the loss could not account for. That is "
+                "overridden: replies are sampled at data.temperature or data.val_temperature, and no more."
+            )
 
     def no_room(self, context_ids: list[int]) -> str:
         """In OpenAI's words, which clients look for."""
@@ -164,6 +174,7 @@ class Game:
             )
         if self.talk:
             self.talk.hear(self.observation)
+            self.rules.warn_of_overriding(self.talk.exchanges[-1].request.settings)
             first = self.talk.exchanges[-1].messages[0]
             self.instructions = first["content"] if first["role"] == "system" else ""
 
@@ -232,13 +243,10 @@ class Game:
 
     def _next_context(self) -> list[int]:
         """Empty for an observation that is too long even to tokenise."""
-        texts = (
-            [one["content"] for one in self.talk.exchanges[-1].messages] if self.talk else [self.observation]
-        )
-        if max(map(len, texts)) > self.rules.max_observation_chars:
-            return []
         if self.talk:
-            return self.talk.exchanges[-1].prompt_ids()
+            return self.talk.exchanges[-1].prompt_ids(self.rules.max_observation_chars)
+        if len(self.observation) > self.rules.max_observation_chars:
+            return []
         return self.rules.chat.context_ids(self.instructions, self.episode.turns, self.observation)
 
     def _prompt(self) -> None:

@@ -11,6 +11,7 @@ from datamodules.playing.collector import derive_seed
 from datamodules.playing.game import Game, Rules, Task
 from datamodules.playing.pool import EnvPool
 from envs.base import FIRST_TEST_SEED, FIRST_TRAINING_SEED, Split
+from envs.errors import UserError
 
 FIRST_SEEDS: dict[Split, int] = {"val": 0, "test": FIRST_TEST_SEED, "train": FIRST_TRAINING_SEED}
 HELD_OUT_STREAM = 3
@@ -29,6 +30,12 @@ def distinct_tasks(split: Split, count: int, pool: EnvPool, rules: Rules, at_onc
 
     A task that repeats gives way to a later one of the same member, so a mixture keeps its shares.
     """
+    if known_count := (pool.traits().task_counts or {}).get(split):  # a reset would run a user's program
+        if known_count < count:
+            _warn_of_few(split, None, known_count)
+        return list(range(min(count, known_count)))
+    if pool.traits().has_rows:
+        raise UserError(f"There are no {split} tasks. Name a file of them as the environment's `{split}`.")
     chosen: list[int] = []
     known: dict[str | None, set[object]] = defaultdict(set)
     lacking: Counter[str | None] = Counter()
@@ -48,11 +55,15 @@ def distinct_tasks(split: Split, count: int, pool: EnvPool, rules: Rules, at_onc
             if index + 1 >= count and fruitless >= patience:
                 break
     for member in +lacking:
-        rank_zero_warn(
-            f"The {split} split{f' of {member!r}' * bool(member)} has only {len(known[member])} distinct "
-            "tasks, so fewer than data.val_episodes are played. data.val_group_size plays each more often."
-        )
+        _warn_of_few(split, member, len(known[member]))
     return chosen
+
+
+def _warn_of_few(split: Split, member: str | None, count: int) -> None:
+    rank_zero_warn(
+        f"The {split} split{f' of {member!r}' * bool(member)} has only {count} distinct "
+        "tasks, so fewer than data.val_episodes are played. data.val_group_size plays each more often."
+    )
 
 
 def _openings(split: Split, count: int, pool: EnvPool, rules: Rules, at_once: int) -> Iterator[Game]:

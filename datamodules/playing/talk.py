@@ -1,5 +1,7 @@
 """One conversation in OpenAI's format, between whoever makes requests and whoever supplies the replies."""
 
+import json
+import math
 from bisect import bisect_left
 from dataclasses import replace
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 from datamodules.chat import Chat
 from datamodules.chat.transcript import Transcript, gist
 from datamodules.episode import Turn
-from envs.messages import Message, Reply, Request
+from envs.messages import Message, Reply, Request, calls_of
 
 
 class Exchange:
@@ -22,9 +24,11 @@ class Exchange:
         self.message: Message | None = None
         self._forced: list[int] = []
 
-    def prompt_ids(self) -> list[int]:
-        """A call that the request demands is begun in the prompt, where it carries no loss."""
+    def prompt_ids(self, max_chars: float = math.inf) -> list[int]:
+        """Empty if it is too long even to tokenise. A call that is required is begun here, with no loss."""
         request = self.request
+        if len(json.dumps([self.messages, request.tools], ensure_ascii=False)) > max_chars:
+            return []
         ids = self._transcript.prompt_ids(self.messages, request.tools)
         if request.tool_choice not in ("auto", "none"):
             self._forced = self._chat.call_opening(request.tool_name)
@@ -87,5 +91,6 @@ class Talk:
                 rows.append(row := {"messages": [], "tools": tools})
             for message in one.messages[len(row["messages"]) :]:
                 row["messages"].append(message | {"weight": 0} if message["role"] == "assistant" else message)
-            row["messages"].append(one.message)
+            is_malformed = not all(call["name"] for call in calls_of(one.message))
+            row["messages"].append(one.message | {"weight": 0} if is_malformed else one.message)
         return rows

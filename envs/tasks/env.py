@@ -85,7 +85,7 @@ class Tasks(Env):
         self._toolbox.close()
 
     def _more_traits(self) -> dict[str, Any]:
-        return {"tools": tuple(self.tools), "notices": tuple(self._index.notices), "has_rows": True}
+        return {"tools": tuple(self.tools), **self._index.traits()}
 
     def _scored(self, observation: str, answered: bool) -> StepResult:
         try:

@@ -26,9 +26,9 @@ class TaskIndex:
     def __init__(
         self, sources: Mapping[Split, Source], key: str | None, check: Callable[[Any], object] = id
     ) -> None:
-        self._sources = {split: fspath(source) for split, source in sources.items() if source is not None}
-        self._key, self._check = key, check
-        self._file = once(f"tasks {self._sources} {key}", self._built)
+        self.sources = {split: fspath(source) for split, source in sources.items() if source is not None}
+        self.key, self._check = key, check
+        self._file = once(f"tasks {self.sources} {key}", self._built)
         with closing(self._opened()) as database:
             self.counts, self.notices = json.loads(database.execute("select facts from about").fetchone()[0])
 
@@ -51,6 +51,9 @@ class TaskIndex:
             found = database.execute(query, (_digest(value, loosely=True),)).fetchone()
         return found[0] if found else None
 
+    def traits(self) -> dict[str, Any]:
+        return {"notices": tuple(self.notices), "task_counts": self.counts}
+
     def _opened(self) -> sqlite3.Connection:
         return sqlite3.connect(f"{self._file.as_uri()}?immutable=1", uri=True)
 
@@ -58,9 +61,9 @@ class TaskIndex:
         from filelock import FileLock
         from platformdirs import user_cache_path  # slow to import, and only a first worker needs them
 
-        stamps = {split: stamp_of(source) for split, source in self._sources.items()}
+        stamps = {split: stamp_of(source) for split, source in self.sources.items()}
         folder = user_cache_path("turn-ppo-recipe").absolute() / "tasks"
-        file = folder / f"{_digest([INDEX_FORMAT, stamps, self._key]).hex()}.sqlite"
+        file = folder / f"{_digest([INDEX_FORMAT, stamps, self.key]).hex()}.sqlite"
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_suffix(".lock")):
             if not file.exists():
@@ -80,7 +83,7 @@ class TaskIndex:
             "create table about (facts);"
         )
         run, notices = database.execute, []
-        for split, source in self._sources.items():
+        for split, source in self.sources.items():
             insert = "insert into rows (split, id, value, row) values (?, ?, ?, ?)"
             if not database.executemany(insert, self._records(split, source)).rowcount:
                 raise UserError(f"{source} holds no tasks.")
@@ -98,9 +101,9 @@ class TaskIndex:
         shared = f"select count(*) from rows where split = 'val' and {key} in ({held_out} and split = 'test')"
         if both := run(shared).fetchone()[0]:
             notices.append(f"{both:,} validation tasks are test tasks too.")
-        if "val" not in self._sources:
+        if "val" not in self.sources:
             _hold_out(database, key, "val", 0)
-            if "test" not in self._sources:
+            if "test" not in self.sources:
                 _hold_out(database, key, "test", 1)
         counts = {}
         for split in ("train", "val", "test"):
@@ -111,20 +114,20 @@ class TaskIndex:
             counts[split] = run(ordered, (split,)).rowcount
         if not counts["train"]:
             raise UserError(
-                f"Every task of {self._sources['train']} is held out too. Give `val` and `test` other tasks, "
+                f"Every task of {self.sources['train']} is held out too. Give `val` and `test` other tasks, "
                 "or leave them out, and a part of `train` is set aside."
             )
         run("insert into about values (?)", (json.dumps([counts, notices]),))
 
     def _records(self, split: str, source: str) -> Iterator[tuple[str, bytes, bytes, bytes]]:
         for place, row in rows_of(source, split):
-            if self._key is not None and self._key not in row:
-                raise UserError(f"{place} has no column {self._key!r}. It has {list(row)}.")
-            value = row if self._key is None else row[self._key]
+            if self.key is not None and self.key not in row:
+                raise UserError(f"{place} has no column {self.key!r}. It has {list(row)}.")
+            value = row if self.key is None else row[self.key]
             try:
                 self._check(value)
             except ValueError as error:
-                raise UserError(f"{place}, column {self._key!r}: {error}") from error
+                raise UserError(f"{place}, column {self.key!r}: {error}") from error
             yield split, _digest(row), _digest(value, loosely=True), pickle.dumps(row)
 
 

@@ -7,6 +7,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from agent import SYSTEM, TOOLS
 from staff import DATABASE, query
 
 FIRST = ("Anna", "Ben", "Carla", "David", "Emma", "Frank", "Grace", "Hugo", "Iris", "Jack", "Kate", "Leo")
@@ -67,12 +68,13 @@ def tasks(draws: random.Random) -> list[dict]:
 def demonstration(task: dict) -> dict:
     function = {"name": "query", "arguments": json.dumps({"sql": task["sql"]})}
     messages = [
+        {"role": "system", "content": SYSTEM},
         {"role": "user", "content": task["question"]},
         {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": function}]},
         {"role": "tool", "content": task["answer"]},
         {"role": "assistant", "content": task["answer"]},
     ]
-    return {"messages": messages}
+    return {"messages": messages, "tools": TOOLS}
 
 
 def main() -> None:

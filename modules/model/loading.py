@@ -1,6 +1,7 @@
 """Loads the tokenizer, the frozen base and a starting adapter, with errors that name the option."""
 
 import copy
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -185,11 +186,11 @@ def remove_dropout(model: nn.Module) -> None:
 
 
 def save_tokenizer(
-    tokenizer: PreTrainedTokenizerBase, folder: Path, chat_template: str | None = None
+    tokenizer: PreTrainedTokenizerBase, folder: Path, changes: dict[str, Any] | None = None
 ) -> None:
-    own = tokenizer.chat_template
-    tokenizer.chat_template = chat_template or own
-    try:
-        tokenizer.save_pretrained(folder)
-    finally:
-        tokenizer.chat_template = own
+    saved = copy.copy(tokenizer)
+    vars(saved).update(changes or {})
+    saved.save_pretrained(folder)
+    if isinstance(saved.chat_template, str):  # Ollama reads a template only from here
+        config = json.loads((file := Path(folder) / "tokenizer_config.json").read_bytes())
+        file.write_text(json.dumps(config | {"chat_template": saved.chat_template}, indent=2) + "\n")

@@ -143,7 +143,7 @@ class _Probe:
                 steps[f"the gradient of {kind}"] = part, change / slope
         misses = dict.fromkeys(steps, 1.0)
         for name, (direction, step) in steps.items():
-            predicted, slopes = step * _dot(gradient, direction), []
+            predicted, slopes = step * _dot(gradient, direction), list[float]()
             for factor in (*STEP_SIZES, FINEST_STEP):
                 if factor == FINEST_STEP:
                     if abs(slopes[-1]) >= (1 - tolerance / 2) * abs(slopes[0]):

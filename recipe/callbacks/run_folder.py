@@ -148,7 +148,7 @@ class RunFolder(RolloutCallback, Checkpoint):
         if not trainer.is_global_zero:
             return
         with replacing(self.path / "adapter") as partial:
-            agent_of(trainer).save_adapter(partial, data_of(trainer).rules.chat.template_to_save())
+            agent_of(trainer).save_adapter(partial, data_of(trainer).rules.chat.tokenizer_changes())
         write_report([self.path], self.path / "report.html")
         print(f"\n{validation_summary(self.rows)}\n")
         if lack := lack_of_signal(self.rows):

@@ -1,5 +1,6 @@
 """The commands beside Lightning's own. Those that take no config start without importing torch."""
 
+import re
 from pkgutil import resolve_name
 
 from jsonargparse import ArgumentParser
@@ -12,15 +13,23 @@ SUMMARIES = {
     "play": "Shows episodes, played by the model, by the expert or by you.",
     "compare": "Plays two runs or checkpoints on the same test tasks, and gives their paired difference.",
     "report": "Writes one offline HTML page about one run or several.",
+    "serve": "Answers OpenAI's chat completions with a run's agent, on this machine.",
     "export": "Writes a run's policy as a peft adapter, or as a whole model.",
     "init": "Copies the shipped configs and examples into a folder.",
     "sweep": "Runs a study: a grid of runs, with seeds.",
 }
-WITHOUT_CONFIG = ("compare", "report", "export", "init", "sweep")
+WITHOUT_CONFIG = ("compare", "report", "serve", "export", "init", "sweep")
+_TAKE_OPTIONS = ("compare", "serve")
 
 
 def run_without_config(name: str, args: list[str]) -> None:
     command = resolve_name(f"recipe.commands.{name}")
     parser = ArgumentParser(prog=f"python -m recipe {name}", description=SUMMARIES[name])
     command.add_arguments(parser)
-    getattr(command, name)(**parser.parse_args(args).as_dict())
+    if name not in _TAKE_OPTIONS:
+        getattr(command, name)(**parser.parse_args(args).as_dict())
+        return
+    parser.epilog = "An option of `fit`, written as --model.dtype=bfloat16, overrides the run's own."
+    options = [arg for arg in args if re.match(r"--\w+\.[\w.]+=", arg)]
+    own = parser.parse_args([arg for arg in args if arg not in options])
+    getattr(command, name)(**own.as_dict(), options=options)

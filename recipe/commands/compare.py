@@ -5,6 +5,7 @@ import io
 import json
 import statistics
 import tempfile
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ from jsonargparse import ArgumentParser
 from datamodules.checks import require_non_negative, require_positive
 from envs.errors import UserError, printable
 from recipe.cli import run_command
+from recipe.commands.setup import weights_of
 from recipe.files import write_text
-from recipe.history import CONFIG, run_of
 from recipe.intervals import interval_of_sample
 from recipe.results import text_table
 
@@ -32,13 +33,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=str | None, help="A JSON file for the figures.")
 
 
-def compare(a: str, b: str, episodes: int, temperature: float, split: str, out: str | None) -> None:
+def compare(
+    a: str,
+    b: str,
+    episodes: int,
+    temperature: float,
+    split: str,
+    out: str | None,
+    options: Sequence[str] = (),
+) -> None:
     require_positive("compare", episodes=episodes)
     require_non_negative("compare", temperature=temperature)
-    for source in (Path(name).expanduser() for name in (a, b)):
-        if not ((source / CONFIG).is_file() or (source.is_file() and run_of(source))):
-            raise UserError(f"{source} is neither a run folder nor a checkpoint in one.")
-    result = paired(*(_played(source, episodes, temperature, split) for source in (a, b)))
+    for source in (a, b):
+        weights_of(source)  # a wrong name fails before anything is played
+    result = paired(*(_played(source, episodes, temperature, split, options) for source in (a, b)))
     lines = [[f"{result['tasks']} {split} tasks", "A", "B", "B - A", "95% interval"]]
     for name, style in STYLES.items():
         first, second, gain, low, high = result[name].values()
@@ -73,11 +81,12 @@ def paired(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> dict[st
     return result
 
 
-def _played(source: str, episodes: int, temperature: float, split: str) -> list[dict[str, Any]]:
+def _played(
+    source: str, episodes: int, temperature: float, split: str, given: Sequence[str]
+) -> list[dict[str, Any]]:
     print(printable(f"Playing {source}"), flush=True)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         options = {
-            "ckpt_path": source,
             "data.val_episodes": episodes,
             "data.val_group_size": 1,
             "data.val_temperature": temperature,
@@ -86,7 +95,14 @@ def _played(source: str, episodes: int, temperature: float, split: str) -> list[
             "trainer.num_nodes": 1,
             "trainer.logger": "false",
         }
-        run_command(["test" if split == "test" else "validate", *(f"--{k}={v}" for k, v in options.items())])
+        run_command(
+            [
+                "test" if split == "test" else "validate",
+                *weights_of(source),
+                *(f"--{k}={v}" for k, v in options.items()),
+                *given,
+            ]
+        )
         gc.collect()  # the first model must leave the card before the second loads
         [file] = Path(folder).glob(f"*/episodes/{split}.jsonl")
         return list(map(json.loads, file.read_text(encoding="utf-8").splitlines()))

@@ -14,14 +14,15 @@ from jinja2 import Template
 from jsonargparse import ArgumentParser
 from transformers import GenerationConfig
 
+from datamodules.chat import Chat
+from datamodules.chat.ollama import ollama_template
 from envs.errors import UserError
 from modules.merging import save_merged
 from modules.model.loading import save_tokenizer
 from recipe.cli import RecipeCLI, quieten_libraries
 from recipe.commands.probe import Findings, Probe
-from recipe.commands.setup import Setup
+from recipe.commands.setup import Setup, weights_of
 from recipe.files import replacing
-from recipe.history import CONFIG, LAST, run_of
 
 PROMPT_FORMAT = 1
 
@@ -80,14 +81,10 @@ def export(
     options: Sequence[str] = (),
     objects: Mapping[str, Any] | None = None,
 ) -> None:
-    source, folder = Path(run).expanduser(), Path(out).expanduser().resolve()
+    folder = Path(out).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd()):
         raise UserError(f"--out={out} exists. Name a new folder, so that nothing is overwritten.")
-    if not ((source / CONFIG).is_file() or (source.is_file() and run_of(source))):
-        raise UserError(f"{run} is neither a run folder nor a checkpoint in one.")
-    weights = [f"--ckpt_path={source}"]
-    if (source / "adapter").is_dir() and not (source / LAST).is_file():
-        weights = [f"--config={source / CONFIG}", "--ckpt_path=null", f"--model.adapter={source / 'adapter'}"]
+    weights = weights_of(run)
     quieten_libraries()
     plain = ["--trainer.accelerator=cpu", "--trainer.precision=null", "--model.dtype=float32"]
     plain += ["--model.sampler=null", "--model.dequantized_gib=0"]
@@ -107,12 +104,13 @@ def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None
     setup.load_weights()
     gap = None
     if merged_dtype is None:
-        agent.save_adapter(folder, chat.template_to_save())
+        agent.save_adapter(folder, chat.tokenizer_changes())
     else:
         generation = GenerationConfig(**prompt_format["generation"])
         gap = save_merged(agent, folder, merged_dtype, generation, prompt_ids)
-        save_tokenizer(agent.tokenizer, folder, chat.template_to_save())
+        save_tokenizer(agent.tokenizer, folder, chat.tokenizer_changes())
         print(f"On a first prompt, its logits are within {gap:.1g} of the adapter's.")
+        _write_modelfile(folder, chat, prompt_format)
     header = {
         "base_model": agent.options.base_model,
         "library_name": "peft" if gap is None else "transformers",
@@ -132,6 +130,20 @@ def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None
     )
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")
     (folder / "prompt_format.json").write_text(json.dumps(prompt_format, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_modelfile(folder: Path, chat: Chat, prompt_format: dict[str, Any]) -> None:
+    """For Ollama, whose own defaults of sampling are not those of validation."""
+    generation, template = prompt_format["generation"], ollama_template(chat)
+    stops = [chat.decode([token]) for token in generation["eos_token_id"]] + (
+        generation["stop_strings"] or []
+    )
+    settings = {"temperature": generation.get("temperature", 0), "top_k": 0, "top_p": 1, "repeat_penalty": 1}
+    lines = ["FROM .", *(f"PARAMETER {name} {value}" for name, value in settings.items())]
+    # A Modelfile has no escapes, so a text that holds its quotes cannot go in.
+    quoted = [("TEMPLATE", template), *(("PARAMETER stop", stop) for stop in stops)]
+    lines += [f'{name} """{text}"""' for name, text in quoted if text and '"""' not in text]
+    (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def _prompt_format(setup: Setup) -> dict[str, Any]:

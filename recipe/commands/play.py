@@ -5,22 +5,19 @@ import textwrap
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
-from datamodules.chat import Chat
 from datamodules.checks import require_non_negative, require_positive
-from datamodules.demo_file import read_conversations
-from datamodules.episode import Episode
 from datamodules.playing.collector import derive_seed, next_prompt
 from datamodules.playing.game import Game, Task
-from datamodules.playing.held_out import held_out_task
+from datamodules.playing.held_out import distinct_tasks, held_out_task
 from envs.base import FIRST_TRAINING_SEED, Split
 from envs.errors import UserError, printable
-from envs.messages import Message, spell_call, tool_call, unanswered
+from envs.messages import spell_call, tool_call, unanswered
+from recipe.commands.saving import DemoFile
 from recipe.commands.setup import Setup
-from recipe.files import write_text
 
 Player = Literal["model", "expert", "human"]
 ACTIONS_SHOWN = 30
@@ -28,33 +25,59 @@ ACTIONS_SHOWN = 30
 
 def play(
     setup: Setup,
-    player: Player = "model",
+    player: str = "model",
     episodes: int = 1,
     split: Split | None = None,
     first: int | None = None,
     save: str | None = None,
+    player_model: str | None = None,
+    only_successes: bool = False,
+    at_once: int = 8,
 ) -> None:
-    """Shows episodes, played by the model, by the expert or by you.
+    """Shows episodes, played by the model, by the expert, by you or by a hosted model.
 
     Args:
-        player: Who replies. As `human`, type an action at each turn; Ctrl-D leaves.
+        player: `model`, `expert`, `human`, or the URL of an OpenAI-compatible server, whose key is read from
+            OPENAI_API_KEY. As `human`, type an action at each turn; Ctrl-D leaves.
         episodes: How many tasks are played.
         split: Where the tasks come from; null is `val`, or `train` when saving.
-        first: The number of the first task in its split; null is 0, or the rows that are saved already.
+        first: The number of the first task in its split; null is 0, or the next after those that are saved.
         save: A JSON Lines file for `data.demos`. Each episode is added as soon as it ends.
+        player_model: The hosted model's name; null is the server's only one.
+        only_successes: Saves no other episode.
+        at_once: Episodes that a hosted model plays at one time.
     """
-    require_positive("play", episodes=episodes)
+    require_positive("play", episodes=episodes, at_once=at_once)
     require_non_negative("play", first=first)
+    is_hosted = player.startswith(("http://", "https://"))
+    if not is_hosted and player not in get_args(Player):
+        raise UserError(
+            f"--player must be model, expert, human or a URL that starts with http, not {player}."
+        )
+    if (player_model and not is_hosted) or (only_successes and not save):
+        raise UserError("--player_model needs --player=URL, and --only_successes needs --save.")
     split = split or ("train" if save else "val")
     if save and split != "train":
         raise UserError(f"Demonstrations from the {split} split would leak into training. Use --split=train.")
-    file = Path(save).expanduser() if save else None
-    saved_rows = _open_demos(file, setup) if file else 0
-    first = saved_rows if first is None else first
-    pool = setup.data.train_pool if split == "train" else setup.data.val_pool
+    pool, rules, file = setup.data.train_pool if split == "train" else setup.data.val_pool, setup.rules, None
+    if save:
+        usual = rules.instructions(pool.traits().system_prompt)
+        file = DemoFile(Path(save).expanduser(), rules.max_observation_chars, usual, only_successes)
+    first = (file.next_task if file else 0) if first is None else first
+    if is_hosted:
+        from recipe.commands.teaching import let_teacher_play  # its client is slow to import
+
+        numbers = (
+            range(first + episodes)
+            if split == "train"
+            else distinct_tasks(split, first + episodes, pool, rules, at_once)
+        )
+        if not (tasks := [_task(split, number, setup.data.seed) for number in numbers[first:]]):
+            raise UserError(f"--first={first} is past the {split} split's last task.")
+        let_teacher_play(setup, player, player_model, tasks, pool, at_once, file)
+        return
     if player == "expert" and not pool.traits().expert:
         raise UserError(f"{pool.traits().name} has no expert(). Use --player=model or --player=human.")
-    usual_instructions = setup.rules.instructions(pool.traits().system_prompt)
     if player == "model" or setup.checkpoint:
         setup.load_weights()
     reply, shown = _replier(setup, player, split), ""
@@ -73,9 +96,8 @@ def play(
                 print("\nLeft in mid-episode." + " This episode is not saved." * bool(file))
                 return
             pool.give_back(game.env, broken=game.episode.end == "error")
-            if file and game.episode.trainable:
-                _append(file, game, None if shown == usual_instructions else shown)
-                print(f"Saved to {file}")
+            if file and file.add(game):
+                print(f"Saved to {file.path}")
 
 
 def _task(split: Split, number: int, seed: int) -> Task:
@@ -84,7 +106,7 @@ def _task(split: Split, number: int, seed: int) -> Task:
     return held_out_task(split, number, seed)  # with the draws of `validate` and `test`
 
 
-def _replier(setup: Setup, player: Player, split: Split) -> Callable[[Game], None]:
+def _replier(setup: Setup, player: str, split: Split) -> Callable[[Game], None]:
     data, rules = setup.data, setup.rules
     settings = data.sampling_settings(
         rules, data.options.temperature if split == "train" else data.val_temperature
@@ -162,40 +184,3 @@ def _show(label: str, text: str) -> None:
     """Indented, so that no text can pass for one of the labels."""
     indented = textwrap.indent(printable(text), " " * 13, lambda line: True)
     print(f"{label:<13}{indented[13:]}", flush=True)
-
-
-def _open_demos(file: Path, setup: Setup) -> int:
-    """The rows that it holds. A file that cannot take more is refused before anything is played."""
-    if not file.exists():
-        write_text(file, "")
-    if file.is_file() and not file.read_bytes().strip():
-        return 0
-    rows = read_conversations(file, setup.rules.max_observation_chars)
-    if "#" in rows[0].place:
-        raise UserError(f"{file} is one JSON array. --save adds to a JSON Lines file.")
-    return len(rows)
-
-
-def _append(file: Path, game: Game, system: str | None) -> None:
-    episode = game.episode
-    facts = {"task": episode.task, "return": episode.total_reward, "success": episode.success}
-    rows = (
-        game.talk.demonstrations()
-        if game.talk
-        else [{"messages": _messages(episode, game.rules.chat, system)}]
-    )
-    earlier = file.read_text(encoding="utf-8").rstrip()
-    write_text(file, "\n".join([earlier, *(json.dumps(facts | row) for row in rows), ""]).lstrip("\n"))
-
-
-def _messages(episode: Episode, chat: Chat, system: str | None) -> list[Message]:
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    for turn in episode.turns:
-        reply = {"role": "assistant", "content": turn.reply}
-        if len(turn.sampled_logprobs):  # the template's own markup is no part of a message
-            parsed = chat.parse(turn.reply_ids)
-            reply |= {"content": parsed.answer} | (
-                {"reasoning_content": parsed.reasoning} if parsed.reasoning else {}
-            )
-        messages += [{"role": "user", "content": turn.observation}, reply]
-    return messages

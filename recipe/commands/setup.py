@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
 from datamodules import RolloutDataModule
 from datamodules.playing.game import Rules
 from datamodules.schedule import Schedule
+from envs.errors import UserError
 from modules import Agent
+from recipe.history import CONFIG, LAST, run_of
 
 
 @dataclass
@@ -38,3 +41,13 @@ class Setup:
     def close(self) -> None:
         self.data.teardown("command")
         self.agent.teardown("command")
+
+
+def weights_of(run: str) -> list[str]:
+    """The options that load a run's policy: from a checkpoint, or from its adapter if it kept none."""
+    source = Path(run).expanduser()
+    if not ((source / CONFIG).is_file() or (source.is_file() and run_of(source))):
+        raise UserError(f"{run} is neither a run folder nor a checkpoint in one.")
+    if (source / "adapter").is_dir() and not (source / LAST).is_file():
+        return [f"--config={source / CONFIG}", "--ckpt_path=null", f"--model.adapter={source / 'adapter'}"]
+    return [f"--ckpt_path={source}"]

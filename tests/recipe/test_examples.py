@@ -63,7 +63,7 @@ def test_no_question_is_in_two_splits_in_any_words_and_only_the_bare_answer_pays
     ) == len(tasks)
     questions = {task["question"]: task for task in rows(folder, "train")}
     for messages in (row["messages"] for row in rows(folder, "demos")):
-        task = questions[messages[0]["content"]]
+        task = questions[messages[1]["content"]]
         assert [staff["score"](task, said) for said in (messages, messages[:-1])] == [1, 0]
         assert not staff["score"](task, [{"role": "assistant", "content": f"1 or {task['answer']}"}])
 

@@ -1,0 +1,95 @@
+"""`serve`: the endpoint that a program trains through, with no trainer behind it."""
+
+import random
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from queue import SimpleQueue
+
+from jsonargparse import ArgumentParser
+
+from datamodules.chat.transcript import Transcript
+from datamodules.episode import Turn
+from datamodules.playing.talk import Exchange
+from datamodules.sampling import Prompt
+from envs.endpoint.protocol import Refusal, no_room
+from envs.endpoint.server import Call, Endpoint
+from envs.errors import UserError, printable
+from recipe.card import refuse_unusable_card
+from recipe.cli import RecipeCLI, quieten_libraries
+from recipe.commands.setup import Setup, weights_of
+
+REPLIES_REMEMBERED = 1024
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="A run folder, or one of its checkpoints.")
+    parser.add_argument("--port", type=int, default=8000, help="On 127.0.0.1; 0 takes any that is free.")
+
+
+def serve(run: str, port: int, options: Sequence[str] = ()) -> None:
+    weights = weights_of(run)
+    quieten_libraries()
+    if "--trainer.accelerator=cpu" not in options:
+        refuse_unusable_card()
+    nothing_to_play = ["--data.env=null", "--data.val_env=null", "--trainer.callbacks=null"]
+    setup = RecipeCLI(["check", *weights, *nothing_to_play, *options], run=False).setup
+    with closing(setup), closing(Endpoint(port, Path(run).expanduser().resolve().name)) as endpoint:
+        calls: SimpleQueue[Call] = SimpleQueue()
+        url = endpoint.open(calls.put)  # a call that comes early waits for the weights
+        setup.load_weights()
+        server = Server(setup)
+        print(printable(f"Serving {run} at {url}"), flush=True)
+        with setup.agent.sampler.session():
+            while True:
+                waiting = [calls.get()]
+                more = min(calls.qsize(), setup.data.episodes_in_play - 1)
+                server.answer(waiting + [calls.get() for _ in range(more)])
+
+
+class Server:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._rules = setup, setup.rules
+        self._transcript = Transcript(setup.rules.chat, REPLIES_REMEMBERED)
+        self._warned: set[str] = set()
+
+    def answer(self, calls: list[Call]) -> None:
+        """Those of one temperature share a batch."""
+        batches: dict[float, list[tuple[Call, Exchange, Prompt]]] = defaultdict(list)
+        for call in calls:
+            exchange = Exchange(self._transcript, call.request, self._rules.system_prompt)
+            try:
+                ids = exchange.prompt_ids(self._rules.max_observation_chars)
+            except UserError as error:
+                call.answer.set_result(Refusal(str(error), param="messages"))
+                continue
+            if not ids or not self._rules.leaves_room(ids):
+                call.answer.set_result(no_room(self._rules.no_room(ids)))
+                continue
+            seed = call.request.settings.get("seed")
+            prompt = Prompt(
+                ids, seed % 2**31 if isinstance(seed, int) else random.SystemRandom().getrandbits(31)
+            )
+            batches[self._temperature(call)].append((call, exchange, prompt))
+        for temperature, batch in batches.items():
+            settings = self._setup.data.sampling_settings(self._rules, temperature)
+            samples = self._setup.agent.sampler.sample([prompt for *_, prompt in batch], settings)
+            for (call, exchange, prompt), sample in zip(batch, samples, strict=True):
+                ids = sample.token_ids[: exchange.length_of(sample.token_ids)]
+                call.answer.set_result(exchange.answer(Turn("", "", "", 0.0, prompt.context_ids, ids)))
+
+    def _temperature(self, call: Call) -> float:
+        """A request may lower validation's but not raise it, so a trained program gets what was measured."""
+        usual, settings = self._setup.data.val_temperature, call.request.settings
+        asked = settings.get("temperature", usual)
+        overridden = settings.keys() - {"seed"} - ({"temperature"} if asked <= usual else set())
+        if new := sorted(overridden - self._warned):
+            self._warned |= overridden
+            warnings.warn(
+                f"A request's {', '.join(new)} is overridden, as in training. The temperature is at most "
+                f"data.val_temperature={usual:g}.",
+                stacklevel=1,
+            )
+        return min(asked, usual) if asked >= 1e-3 else 0.0

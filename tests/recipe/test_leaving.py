@@ -1,0 +1,100 @@
+"""An export that calls a tool with no code of ours: under transformers, Ollama and llama.cpp."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from recipe.cli import main
+from tests.recipe.test_tool_runs import CALL, demonstration, write
+from tests.support.programs import TOOLS, ask, user
+from tests.support.runs import ROOT, Run, flags
+
+pytestmark = pytest.mark.slow
+FRUIT = ("pear", "apple", "fig", "plum", "lime", "kiwi", "date", "melon")
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("leaving"), []
+    for name in FRUIT:
+        row = json.dumps(demonstration(f"What does a {name} cost?")).replace('"pear"', f'"{name}"')
+        rows.append(json.loads(row) | {"tools": TOOLS})
+    options = {"model.base_model": "HuggingFaceTB/SmolLM2-135M-Instruct", "model.quantization": "none"}
+    options |= {"data.demos": write(folder / "demos.jsonl", rows), "data.sft_minibatch_size": 1}
+    options |= {"phases.sft_epochs": 3, "trainer.max_epochs": 3, "model.sft_lr": 1e-3}
+    run = Run(["fit", *flags(options), f"--trainer.default_root_dir={folder}"])
+    main(["export", str(run.path), f"--out={folder / 'agent'}", "--merge=true"])
+    return folder / "agent"
+
+
+def test_the_documented_lines_get_a_call_under_plain_transformers(export, monkeypatch):
+    monkeypatch.chdir(export.parent)
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text())
+    names = {"messages": user("What does a pear cost?"), "tools": TOOLS}
+    exec(blocks[0] + blocks[-1], names)
+    assert [call["function"] for call in names["message"]["tool_calls"]] == [CALL]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+@contextmanager
+def started(command, port, path, variables=None):
+    with subprocess.Popen(list(map(str, command)), env=variables) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None
+                with suppress(OSError):
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}{path}").close()
+                    break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.terminate()
+
+
+@pytest.fixture(scope="module")
+def ollama(export):
+    if not shutil.which("ollama"):
+        pytest.skip("needs ollama, which conda-forge has")
+    port = free_port()
+    variables = os.environ | {
+        "HOME": str(export.parent),
+        "OLLAMA_HOST": f"127.0.0.1:{port}",
+        "OLLAMA_NO_CLOUD": "1",
+    }
+    variables["OLLAMA_MODELS"] = str(export.parent / "models")
+    with started(["ollama", "serve"], port, "/", variables) as url:
+        subprocess.run(["ollama", "create", "any"], cwd=export, env=variables, check=True)
+        yield url
+
+
+def assert_calls_and_answers(url):
+    messages = user("What does a pear cost?")
+    message = ask(url, messages, tools=TOOLS, temperature=0, max_tokens=64).choices[0].message
+    [call] = message.tool_calls
+    assert {"name": call.function.name, "arguments": json.loads(call.function.arguments)} == CALL
+    messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "4"}]
+    assert ask(url, messages, tools=TOOLS, temperature=0, max_tokens=64).choices[0].message.content == "4"
+
+
+def test_ollama_gives_the_call_back_as_one(ollama):
+    assert_calls_and_answers(ollama)
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp, which conda-forge has")
+def test_llama_cpp_gives_the_call_back_as_one(export, ollama):
+    gguf, port = max((export.parent / "models" / "blobs").iterdir(), key=os.path.getsize), free_port()
+    command = ["llama-server", "--model", gguf, "--jinja", "--host", "127.0.0.1", "--port", port]
+    with started(command, port, "/health") as url:
+        assert_calls_and_answers(url)
