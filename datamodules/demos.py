@@ -7,7 +7,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.chat.arranging import one_call_each
 from datamodules.chat.replies import THINK_END
-from datamodules.demo_file import read_conversations
+from datamodules.demo_file import Conversation, read_conversations
 from datamodules.episode import Episode, Turn
 from datamodules.playing.collector import Pacing, Progress, play_tasks, require_some_play
 from datamodules.playing.game import Game, Rules, Task
@@ -39,7 +39,9 @@ def play_expert(
     return play_tasks(tasks, pool, rules, respond, pacing, progress, ranks)
 
 
-def read_demos(path: Path, instructions: str, rules: Rules, tools: Sequence[Tool] = ()) -> list[Episode]:
+def read_demos(
+    path: Path, instructions: str, rules: Rules, tools: Sequence[Tool] = (), val_pool: EnvPool | None = None
+) -> list[Episode]:
     """Rows without a system message get `instructions`, and those that name no tools get `tools`."""
     rows = read_conversations(path, rules.max_observation_chars)
     episodes = [Episode(task=f"{path.name}:{row.place}", group=group) for group, row in enumerate(rows)]
@@ -69,6 +71,7 @@ def read_demos(path: Path, instructions: str, rules: Rules, tools: Sequence[Tool
             any("tool_calls" in one and _answer(one) and not rules.chat.calls.keeps_text for one in replies)
             for replies in weighted
         ],
+        "hold held-out tasks, so held-out results will be too high": _holding_held_out_tasks(rows, val_pool),
     }
     _warn(episodes, faults)
     return episodes
@@ -90,14 +93,16 @@ def warn_of_losses(episodes: list[Episode], rules: Rules) -> None:
     _warn(episodes, faults)
 
 
-def warn_of_held_out_tasks(episodes: list[Episode], pool: EnvPool) -> None:
-    if pool.traits().has_rows:
-        env = pool.take()
-        splits = env.held_out([episode.turns[0].observation if episode.turns else "" for episode in episodes])
-        pool.give_back(env)
-        _warn(
-            episodes, {"hold held-out tasks, so held-out results will be too high": list(map(bool, splits))}
-        )
+def _holding_held_out_tasks(rows: list[Conversation], pool: EnvPool | None) -> list[bool]:
+    if pool is None or not pool.traits().has_rows:
+        return []
+    said = [
+        {one["content"] for one in row.messages if one["role"] == "user"} | {row.system or ""} for row in rows
+    ]
+    env = pool.take()
+    held_out = set(env.held_out(sorted(set().union(*said) - {""})))
+    pool.give_back(env)
+    return [bool(texts & held_out) for texts in said]
 
 
 def _warn(episodes: list[Episode], faults: dict[str, list[bool]]) -> None:

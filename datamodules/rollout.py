@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from transformers import PreTrainedTokenizerBase
 
 from datamodules.checks import require_positive
-from datamodules.demos import play_expert, read_demos, warn_of_held_out_tasks, warn_of_losses
+from datamodules.demos import play_expert, read_demos, warn_of_losses
 from datamodules.episode import Episode, Minibatch, Phase, Rollout
 from datamodules.hooks import epoch_step, listeners, report_progress
 from datamodules.minibatches import Batch, LazyLoader, deal
@@ -121,11 +121,8 @@ class RolloutDataModule(LightningDataModule):
     def read_demos(self, rules: Rules) -> list[Episode]:
         traits = self.train_pool.traits()
         path = Path(str(self.options.demos)).expanduser()
-        episodes = read_demos(
-            path, rules.instructions(traits.system_prompt, not traits.has_rows), rules, traits.tools
-        )
-        warn_of_held_out_tasks(episodes, self.val_pool)
-        return episodes
+        instructions = rules.instructions(traits.system_prompt, with_format=not traits.has_rows)
+        return read_demos(path, instructions, rules, traits.tools, self.val_pool)
 
     def require_an_environment(self, schedule: Schedule, max_epochs: int | None) -> None:
         """Only SFT on a file goes without one."""

@@ -5,7 +5,7 @@ import inspect
 import os
 import threading
 from collections.abc import Awaitable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import cache
 from typing import Any
 
@@ -34,8 +34,6 @@ def awaited(result: Any) -> Any:
         return result
     future = begin(result)
     try:
-        while not wait([future], 1).done:  # an exception from another thread lands only between waits
-            pass
         return future.result()
     finally:
         future.cancel()  # if a deadline or a signal ended the wait

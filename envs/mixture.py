@@ -45,6 +45,8 @@ class Mixture(Env):
         self.in_process = all(member.in_process for member in traits.values())
         prompts = {member.system_prompt for name, member in traits.items() if self._weights[name]}
         self.system_prompt = prompts.pop() if len(prompts) == 1 else ""  # for a file of demonstrations
+        offered = [member.tools for name, member in traits.items() if self._weights[name]]
+        self._tools = offered[0] if offered.count(offered[0]) == len(offered) else ()  # likewise
         self._notices = tuple(f"{name}: {text}" for name in traits for text in traits[name].notices)
         self._without_expert = [name for name in traits if self._weights[name] and not traits[name].expert]
 
@@ -86,7 +88,7 @@ class Mixture(Env):
                 closing.callback(lambda close: awaited(close()), getattr(member, "close", lambda: None))
 
     def _more_traits(self) -> dict[str, Any]:
-        return {"notices": self._notices}
+        return {"notices": self._notices, "tools": self._tools}
 
     def _by_weight(self, seed: int) -> str:
         """Steps of the golden ratio keep any run of seeds close to the weights, unlike random draws."""

@@ -24,6 +24,7 @@ RewardDensity = Literal["per_turn", "final", "success"]
 
 MAX_OBSERVATION_CHARS = 1_000_000
 MAX_ERROR_CHARS = 2000
+MAX_REFUSALS = 100  # in a row, of requests that do not fit
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,14 @@ class Game:
         self.env_call: Future[Any] = pool.submit(reset)
         self._pending: Callable[[], None] | None = partial(self._after_reset, self.env_call.result)
 
-    def play(self, reply_ids: list[int], logprobs: list[float], reply: str | None = None) -> None:
+    def play(
+        self, reply_ids: list[int], logprobs: list[float], reply: str | None = None, is_sampled: bool = True
+    ) -> None:
         """Begin one turn. `reply` is the text, where it is known exactly."""
         rules, exchange = self.rules, self.talk.exchanges[-1] if self.talk else None
         if exchange:
-            reply_ids = reply_ids[: exchange.length_of(reply_ids)]
+            if is_sampled:  # another player counts other tokens
+                reply_ids = reply_ids[: exchange.length_of(reply_ids)]
             is_cut = rules.chat.parse(exchange.whole(reply_ids)).is_cut
             action = None if is_cut else ""
         else:
@@ -139,7 +143,10 @@ class Game:
             exchange = self.talk.exchanges[-1]
             self.context_ids = exchange.unforce(self.context_ids)
             self.play(
-                chat.typed_ids(action) if exchange.request.tools else chat.reply_ids(action), [], action
+                chat.typed_ids(action) if exchange.request.tools else chat.reply_ids(action),
+                [],
+                action,
+                False,
             )
         else:
             reply = self.rules.reply_format.wrap(action)
@@ -149,7 +156,7 @@ class Game:
         """Begin one turn with another model's message."""
         if self.talk:
             self.context_ids = self.talk.exchanges[-1].unforce(self.context_ids)
-        self.play(self.rules.chat.message_ids(message), [], None if self.talk else message["content"])
+        self.play(self.rules.chat.message_ids(message), [], None if self.talk else message["content"], False)
 
     def settle(self) -> None:
         """Wait for the environment."""
@@ -215,7 +222,8 @@ class Game:
         elif terminated:
             self._finish("terminated")
         elif truncated or len(self.episode.turns) >= rules.max_turns:
-            final = self._next_context()
+            # A conversation that is cut has been scored as it stands, so nothing is left to value.
+            final = [] if truncated and self.talk else self._next_context()
             self.episode.final_context_ids = final if 0 < len(final) <= rules.max_context_tokens else None
             self._finish("truncated")
         else:
@@ -236,6 +244,8 @@ class Game:
             self._finish("error")
 
     def _note_metrics(self, info: Info) -> None:
+        if self.talk and "notice" in info:
+            rank_zero_warn(str(info["notice"]))
         for name, value in info.get("metrics", {}).items():
             if not math.isfinite(value):
                 raise EnvFault(f"The metric {name!r} is {value}")
@@ -253,9 +263,7 @@ class Game:
         rules, self.context_ids = self.rules, self._next_context()
         if self.context_ids and rules.leaves_room(self.context_ids):
             return
-        if (
-            self.talk and self._refusals < rules.max_turns
-        ):  # it may ask again with less, or pay what is earned
+        if self.talk and self._refusals < MAX_REFUSALS:  # it may ask again with less, or pay what is earned
             self._refusals += 1
             self._step(NoRoom(rules.no_room(self.context_ids)))
         else:

@@ -18,7 +18,7 @@ from envs.errors import EnvFault, UserError, describe_fault
 from envs.hosting import memo
 
 # Anything else in `info` stays behind, so it may be large or impossible to pickle.
-SENT_INFO = ("task", "success", "actions", "metrics", "env")
+SENT_INFO = ("task", "success", "actions", "metrics", "env", "notice")
 
 
 class Dismissed(SystemExit):
@@ -63,8 +63,8 @@ class Worker:
     def expert(self) -> str:
         return awaited(self._env.expert())
 
-    def held_out(self, openings: list[str]) -> list[str | None]:
-        return self._env.held_out(openings)
+    def held_out(self, texts: list[str]) -> list[str]:
+        return self._env.held_out(texts)
 
     def guesses(self) -> list[str]:
         return self._env.guesses()

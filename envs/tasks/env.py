@@ -73,9 +73,9 @@ class Tasks(Env):
         request = Request.of(self._messages, self.tools)
         return self._scored(request, answered=False) if reply.is_last else (request, 0.0, False, False, {})
 
-    def held_out(self, openings: list[str]) -> list[str | None]:
-        """For each prompt, the held-out split that has it, if one does."""
-        return [self._index.held_out_split_of(opening) for opening in openings]
+    def held_out(self, texts: list[str]) -> list[str]:
+        """Those that only held-out tasks' prompts have."""
+        return self._index.held_out(texts)
 
     def guesses(self) -> list[str]:
         """The task's other cells, of which one is often its answer."""

@@ -4,11 +4,13 @@ import hashlib
 import json
 import pickle
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 from envs.base import FIRST_TEST_SEED, Split
 from envs.errors import UserError
@@ -44,12 +46,20 @@ class TaskIndex:
             identity, row = database.execute(query, (place + 1,)).fetchone()
         return identity.hex()[:12], pickle.loads(row)
 
-    def held_out_split_of(self, value: Any) -> str | None:
-        """Of a task that has this in its key column."""
+    def held_out(self, texts: Iterable[str]) -> list[str]:
+        """Those that a held-out task's prompt has, and no training task's."""
+        wanted = {text: _spaced(text) for text in texts}
         with closing(self._opened()) as database:
-            query = "select split from rows where value = ? and split != 'train'"
-            found = database.execute(query, (_digest(value, loosely=True),)).fetchone()
-        return found[0] if found else None
+            found = {one for row in _rows(database, "!=") for one in self._texts(row)} & set(wanted.values())
+            for row in _rows(database, "=") if found else ():
+                found.difference_update(self._texts(row))
+        return [text for text, spaced in wanted.items() if spaced in found]
+
+    def _texts(self, row: Row) -> list[str]:
+        value = list(row.values()) if self.key is None else row[self.key]
+        parts = value if isinstance(value, list) else [value]
+        texts = (part.get("content") if isinstance(part, dict) else part for part in parts)
+        return [_spaced(text) for text in texts if isinstance(text, str)]
 
     def traits(self) -> dict[str, Any]:
         return {"notices": tuple(self.notices), "task_counts": self.counts}
@@ -117,6 +127,7 @@ class TaskIndex:
                 f"Every task of {self.sources['train']} is held out too. Give `val` and `test` other tasks, "
                 "or leave them out, and a part of `train` is set aside."
             )
+        notices += _doubts(database, counts, "val" not in self.sources, self.key is None)
         run("insert into about values (?)", (json.dumps([counts, notices]),))
 
     def _records(self, split: str, source: str) -> Iterator[tuple[str, bytes, bytes, bytes]]:
@@ -144,9 +155,42 @@ def _hold_out(database: sqlite3.Connection, key: str, split: str, bucket: int) -
         database.execute(f"{move} {key} = (select min({key}) {left})", (split,))
 
 
+def _doubts(
+    database: sqlite3.Connection, counts: dict[str, int], is_carved: bool, by_whole_rows: bool
+) -> Iterator[str]:
+    if is_carved and counts["train"] >= 100 and counts["val"] > counts["train"] / 3:
+        yield (
+            f"Tasks that open alike stay together, so {counts['val']:,} are set aside for validation and "
+            f"only {counts['train']:,} are trained on. Name files of your own as `val` and `test`."
+        )
+    cells: dict[str, set[str]] = defaultdict(set)
+    for row in _rows(database, "!=") if by_whole_rows else ():
+        for name in (name for name in row if isinstance(row[name], str)):
+            cells[name].add(row[name])
+    # Of the columns that tell tasks apart, the longest is most likely the question.
+    telling = [name for name in cells if 2 * len(cells[name]) >= counts["val"] + counts["test"] > 4]
+    if column := max(telling, key=lambda name: fmean(map(len, cells[name])), default=None):
+        trained = (row.get(column) for row in _rows(database, "="))
+        if shared := sum(isinstance(cell, str) and cell in cells[column] for cell in trained):
+            yield (
+                f"{shared:,} training tasks have the same {column!r} as a held-out one. If they are the same "
+                f"tasks, held-out results will be too high: set split_by={column}."
+            )
+
+
+def _rows(database: sqlite3.Connection, comparison: Literal["=", "!="]) -> Iterator[Row]:
+    return (
+        pickle.loads(row)
+        for [row] in database.execute(f"select row from rows where split {comparison} 'train'")
+    )
+
+
+def _spaced(text: str) -> str:
+    return " ".join(text.split())
+
+
 def _digest(value: Any, loosely: bool = False) -> bytes:
-    if loosely and isinstance(value, list) and all(isinstance(one, dict) for one in value):
-        value = "\n".join(str(one.get("content", one)) for one in value if one.get("role") != "system")
     text = value if loosely and isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
-    text = " ".join(text.split()) if loosely else text
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=12).digest()
+    return hashlib.blake2b(
+        (_spaced(text) if loosely else text).encode(errors="surrogatepass"), digest_size=12
+    ).digest()

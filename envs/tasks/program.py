@@ -30,6 +30,7 @@ class Program(Env):
         val: Validation tasks. Without them a tenth of `train` is set aside.
         test: Test tasks. Without them or `val`, another tenth is.
         split_by: A column. Rows that agree in it stay in one split; null compares whole rows.
+        reward_at_limit: For a program that raises, or calls on, at the limit on turns or on the context.
     """
 
     def __init__(
@@ -39,10 +40,12 @@ class Program(Env):
         val: str | None = None,
         test: str | None = None,
         split_by: str | None = None,
+        reward_at_limit: float = 0.0,
     ) -> None:
         from envs.endpoint.server import Endpoint  # slow to import, and most environments have no use for it
 
         self._given, self._new_endpoint = run, Endpoint
+        self._reward_at_limit = reward_at_limit
         self._runner: Runner | None = None
         self._endpoint: Endpoint | None = None
         self._running: Future[Any] | None = None
@@ -55,7 +58,7 @@ class Program(Env):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new instance, since no thread can be copied."""
         sources = (self._index.sources.get(split) for split in ("train", "val", "test"))
-        return type(self), (self._given, *sources, self._index.key)
+        return type(self), (self._given, *sources, self._index.key, self._reward_at_limit)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
         self._abandon()
@@ -88,12 +91,17 @@ class Program(Env):
         # Were it left out as an error, a policy could escape a bad reward by running on to a limit.
         if call or (is_refused and self._running.exception()):
             self._abandon()
-            return request, 0.0, False, True, {"success": False}
+            return request, self._reward_at_limit, False, True, {"success": False}
         reward, info = outcome_of(self._returned(), "The program")
+        if reward < self._reward_at_limit:
+            info["notice"] = (
+                f"The program can return less than reward_at_limit={self._reward_at_limit:g}, so running on "
+                "to a limit may pay better than answering. Set that to its lowest reward."
+            )
         return request if is_refused else "", reward, not is_refused, is_refused, info
 
-    def held_out(self, openings: list[str]) -> list[str | None]:
-        return [self._index.held_out_split_of(opening) for opening in openings]
+    def held_out(self, texts: list[str]) -> list[str]:
+        return self._index.held_out(texts)
 
     def guesses(self) -> list[str]:
         return list(map(str, self._task.values()))

@@ -1,14 +1,14 @@
 """One thread in which a user's program is imported and then run, so that its connections stay usable."""
 
+import asyncio
 import ctypes
+import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
-
-from envs.awaiting import awaited
 
 
 class Abandoned(BaseException):
@@ -34,10 +34,12 @@ class Runner:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Abandoned))
 
     def _serve(self) -> None:
-        with suppress(Abandoned):
+        # A loop of its own, since an async program may well block in a client that is not.
+        with suppress(Abandoned), asyncio.Runner() as loop:
             while job := self._work.get():
                 work, future = job
                 try:
-                    future.set_result(awaited(work()))
+                    result = work()
+                    future.set_result(loop.run(result) if inspect.iscoroutine(result) else result)
                 except BaseException as error:  # sys.exit() too costs only the episode
                     future.set_exception(error)

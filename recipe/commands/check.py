@@ -94,7 +94,7 @@ def _demonstrations(setup: Setup, findings: Findings, held_out_openings: set[str
     for warning in warned:
         findings.warn(str(warning.message))
     leaked = [one.task for one in episodes if one.turns and one.turns[0].observation in held_out_openings]
-    if leaked and not data.val_pool.traits().has_rows:  # those are checked against all their tasks
+    if leaked and not any("held-out" in str(warning.message) for warning in warned):
         findings.warn(f"{len(leaked)} demonstrations open as held-out tasks do. The first is {leaked[0]!r}.")
     calls = sum(len(turn.tool_calls) for turn in turns_of(episodes))
     findings.ok(

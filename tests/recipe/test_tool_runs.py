@@ -118,7 +118,8 @@ def test_check_shows_calls_and_warns_of_leaks_empty_targets_and_a_flat_reward(ti
     assert "warning" not in out and "Tool lookup(name, count)" in out and "with 20 calls" in out
     assert re.search(r"(?s)⟦<tool_call>.*</tool_call><\|im_end\|>⟧[^⟦]*<tool_response>\n4\n[^⟦]*⟦4<", out)
     options = on_tasks(tmp_path, reward="tests.support.tools.nothing")
-    write(tmp_path / "demos.jsonl", [demonstration("pear 10", ""), demonstration(" pear  55")])
+    greeted = {"messages": [{"role": "assistant", "content": "Hi"}, *demonstration(" pear  55")["messages"]]}
+    write(tmp_path / "demos.jsonl", [demonstration("pear 10", ""), greeted])
     main(small_run_args(tiny_model, tmp_path, options, "check"))
     warned = "".join(re.findall("warning .*\n", capsys.readouterr().out))
     assert re.search("(?s)never varies.*have an empty reply.*jsonl:1.*hold held-out tasks.*jsonl:2", warned)

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from datamodules.playing.collector import Pacing, collect
-from datamodules.playing.game import Task
+from datamodules.playing.game import Game, Task
 from datamodules.playing.pool import EnvPool
 from datamodules.sampling import Sample
 from envs import Program
@@ -247,3 +247,33 @@ def test_workers_batch_their_calls_and_one_that_hangs_costs_only_its_episode(tmp
     assert sampler.calls == [7, 2]
     assert sorted(episode.end for episode in episodes) == sorted(end for end, _ in kinds.values())
     assert all(any(cause in (episode.error or "") for episode in episodes) for _, cause in kinds.values())
+
+
+def test_a_program_that_pays_less_than_a_limit_does_is_warned_of(played):
+    with pytest.warns(UserWarning, match="less than reward_at_limit=0"):
+        played(lambda task, url: ask(url, user("a")) and -1, script("a"))
+
+
+def test_async_programs_that_block_do_not_wait_for_each_other(tmp_path):
+    async def blocking(task, url):
+        return len(ask(url, user("a"), 0, timeout=5).choices)
+
+    (tmp_path / "t.jsonl").write_text("{}")
+    with closing(EnvPool(partial(Program, blocking, str(tmp_path / "t.jsonl")))) as pool:
+        episodes = collect(
+            [Task("train", n, n) for n in range(2)], pool, make_rules(CHAT), script("a"), SETTINGS, Pacing(2)
+        )
+    assert [episode.success for episode in episodes] == [True, True]
+
+
+def test_another_players_reply_is_not_cut_in_this_models_tokens(tmp_path):
+    def program(task, url):
+        return ask(url, user("a"), max_tokens=3).choices[0].message.content == "1234567"
+
+    (tmp_path / "t.jsonl").write_text("{}")
+    with closing(EnvPool(partial(Program, program, str(tmp_path / "t.jsonl")))) as pool:
+        game = Game(pool, Task("train", 0, 0), make_rules(CHAT))
+        game.settle()
+        game.say({"role": "assistant", "content": "1234567"})
+        game.settle()
+    assert game.episode.success

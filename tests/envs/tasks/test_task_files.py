@@ -139,3 +139,28 @@ def test_a_bad_file_is_named_with_its_cause_and_leaves_no_index(tmp_path, task_c
     with pytest.raises(UserError, match=cause):
         tasks(tmp_path / name)
     assert {file.suffix for file in task_cache.rglob("*.*")} <= {".lock"}
+
+
+def test_a_prompts_system_message_tells_tasks_apart_and_shared_text_is_no_leak(tmp_path):
+    prompts = (
+        [{"role": "system", "content": f"Text {n}"}, {"role": "user", "content": f"q{n % 3}"}]
+        for n in range(300)
+    )
+    index = TaskIndex(
+        {"train": jsonl(tmp_path / "t.jsonl", ({"question": one} for one in prompts))}, "question"
+    )
+    assert index.counts["train"] > 220 and not index.notices
+    own = index.task("test", 0)[1]["question"][0]["content"]
+    assert index.held_out(["q0", own, index.task("train", 0)[1]["question"][0]["content"]]) == [own]
+
+
+def test_a_split_that_leaks_or_is_lopsided_is_named(tmp_path):
+    path = jsonl(
+        tmp_path / "t.jsonl", ({"id": str(n), "q": f"What is {n // 2}?", "kind": n % 3} for n in range(400))
+    )
+    [leak], [lopsided] = (TaskIndex({"train": path}, key).notices for key in (None, "kind"))
+    assert (
+        "set split_by=q" in leak
+        and "are trained on" in lopsided
+        and not TaskIndex({"train": path}, "q").notices
+    )

@@ -117,6 +117,7 @@ def test_at_either_limit_the_calls_have_run_and_the_reward_is_asked(played):
 
     episode, asked = played(call("add", name="fig"), reward=items, limits={"max_turns": 2})
     assert (episode.end, episode.total_reward, len(asked)) == ("truncated", 2, 1)
+    assert episode.final_context_ids is None  # a bootstrap would count the outcome twice
     limits = {"max_context_tokens": len(episode.turns[1].context_ids), "context_penalty": 0.25}
     episode, asked = played(call("add", name="fig"), reward=items, limits=limits)
     assert (episode.end, episode.hit_context_limit, episode.total_reward, len(asked)) == (
