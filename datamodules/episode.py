@@ -66,6 +66,7 @@ class Episode:
     final_context_ids: list[int] | None = None
     final_value: float = 0.0
     policy_version: int | None = None  # optimiser steps that the policy which played had taken
+    cluster: str | None = None  # tasks of one cluster are alike, so intervals count clusters
 
     def add(self, turn: Turn) -> None:
         """Its prompt is stored as what it adds to the turn before, so memory follows distinct tokens."""

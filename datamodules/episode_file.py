@@ -15,6 +15,7 @@ def episode_line(episode: Episode, epoch: int, phase: Phase, token_ids: bool) ->
         "phase": phase,
         "task": episode.task,
         **({"env": episode.env} if episode.env else {}),
+        **({} if episode.cluster is None else {"cluster": episode.cluster}),
         "group": episode.group,
         **({} if episode.policy_version is None else {"policy_version": episode.policy_version}),
         "end": episode.end,

@@ -69,6 +69,8 @@ class Mixture(Env):
             raise EnvFault(f"{self._name}: {describe_fault(error)}", self._name) from error
         self.system_prompt = getattr(member, "system_prompt", "")
         task = info.get("task", f"{split_of(options)}-{seed}")
+        if info.get("cluster") is not None:
+            info = {**info, "cluster": f"{self._name}/{info['cluster']}"}
         return observation, {**info, "env": self._name, "task": f"{self._name}/{task}"}
 
     def step(self, action: str) -> StepResult:

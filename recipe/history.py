@@ -14,6 +14,7 @@ from recipe.results import Row, metrics_csv
 CONFIG, METRICS = Path("config.yaml"), Path("metrics.csv")
 LAST, BEST = Path("checkpoints/last.ckpt"), Path("checkpoints/best.ckpt")
 PREVIOUS, SFT = Path("checkpoints/previous.ckpt"), Path("checkpoints/sft.ckpt")
+CREDIT = Path("credit.json")
 DIVERGED = Path("diverged.txt")
 BEST_BY = "val/return"
 

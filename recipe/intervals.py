@@ -37,9 +37,14 @@ def interval_of(row: Mapping[str, float], metric: str) -> Interval | None:
     prefix, _, name = metric.rpartition("/")
     if not (tasks := row.get(f"{prefix}/tasks_played")):
         return None
-    if name == "success":
-        return rate_interval(row[metric], tasks)
-    return mean_interval(row[metric], row[f"{prefix}/return_se"], tasks)
+    clusters = row.get(f"{prefix}/clusters_played", tasks)
+    if name != "success":
+        return mean_interval(row[metric], row[f"{prefix}/return_se"], clusters)
+    if clusters < tasks:  # as many independent tasks as would give that error (Korn and Graubard, 1998)
+        rate, error = row[metric], row[f"{prefix}/success_se"]
+        widening = (float(stdtrit(max(1, clusters - 1), 0.975)) / float(ndtri(0.975))) ** 2
+        tasks = min(tasks, rate * (1 - rate) / error**2 / widening) if error else clusters
+    return rate_interval(row[metric], tasks)
 
 
 def pass_at(k: int, plays: Sequence[bool]) -> float:

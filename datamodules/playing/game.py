@@ -51,6 +51,7 @@ class Rules:
     context_penalty: float = 0.0
     reward_density: RewardDensity = "per_turn"
     max_observation_chars: int = MAX_OBSERVATION_CHARS
+    pays_held_out_alike: bool = False  # at training's reward density
     _overridden: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def instructions(self, env_prompt: str, with_format: bool = True) -> str:
@@ -97,7 +98,9 @@ class Game:
         self.talk: Talk | None = None  # where the environment makes requests
         self._refusals = 0  # of requests that do not fit, since the last turn
         # Held-out episodes earn the environment's own rewards, so that runs of any density compare.
-        self._density = rules.reward_density if task.split == "train" else "per_turn"
+        self._density = (
+            rules.reward_density if task.split == "train" or rules.pays_held_out_alike else "per_turn"
+        )
         self._withheld = 0.0
         reset = partial(self.env.reset, seed=task.seed, options={"split": task.split})
         self.env_call: Future[Any] = pool.submit(reset)
@@ -190,6 +193,7 @@ class Game:
             observation, info = checked_reset(result())
             self.episode.task = str(info.get("task", self.episode.task))
             self.episode.env = str(info["env"]) if "env" in info else None
+            self.episode.cluster = None if info.get("cluster") is None else str(info["cluster"])
             self._note_metrics(info)
             self.instructions = self.rules.instructions(getattr(self.env, "system_prompt", ""))
             self._hear(observation)

@@ -18,7 +18,7 @@ from envs.errors import EnvFault, UserError, describe_fault
 from envs.hosting import memo
 
 # Anything else in `info` stays behind, so it may be large or impossible to pickle.
-SENT_INFO = ("task", "success", "actions", "metrics", "env", "notice")
+SENT_INFO = ("task", "success", "actions", "metrics", "env", "cluster", "notice")
 
 
 class Dismissed(SystemExit):

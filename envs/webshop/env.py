@@ -84,7 +84,11 @@ class WebShop(Env):
             goal = given_goal(options["goal"], self._catalogue)
         prices = given_prices(options.get("prices") or {})
         self._episode = Episode(self._catalogue, self._layout, goal, prices, self._fix_color_matching)
-        return self._episode.page.text, {"task": goal.task_id, "actions": self._episode.actions()}
+        return self._episode.page.text, {
+            "task": goal.task_id,
+            "cluster": goal.asin,
+            "actions": self._episode.actions(),
+        }
 
     def step(self, action: str) -> StepResult:
         return self._current().step(action)

@@ -14,7 +14,9 @@ from torchmetrics import ExplainedVariance, MeanMetric, Metric, SumMetric
 from datamodules.episode import Episode, turns_of
 from datamodules.hooks import notify
 from datamodules.ranks import ALONE, Ranks
+from envs.clusters import standard_error
 from envs.errors import UserError
+from modules.algorithm.credit import groups_of
 
 
 class EpochMetrics:
@@ -73,13 +75,8 @@ class EpochMetrics:
             "malformed": [turn.malformed for turn in turns],
             "cut_in_reasoning": [turn.cut_in_reasoning for turn in turns],
         }
-        if played:  # for intervals
-            by_task = _task_returns(played)
-            means["episodes_played"], means["tasks_played"] = [len(played)], [len(by_task)]
-            means["return_std"] = [statistics.pstdev(means["return"])]
-            means["return_se"] = [
-                statistics.stdev(by_task) / len(by_task) ** 0.5 if len(by_task) > 1 else 0.0
-            ]
+        if played:
+            means |= {name: [value] for name, value in _spread(played).items()}
         for name in {name for episode in played for name in episode.metrics}:
             if name in counts or name in means:
                 raise UserError(
@@ -133,8 +130,18 @@ def warn_of_sampler_gap(figures: dict[str, float], epoch: int, limit: float) -> 
         )
 
 
-def _task_returns(episodes: list[Episode]) -> list[float]:
-    returns = defaultdict(list)
-    for episode in episodes:
-        returns[episode.group].append(episode.total_reward)
-    return list(map(statistics.fmean, returns.values()))
+def _spread(episodes: list[Episode]) -> dict[str, float]:
+    """What intervals need. Their unit is a cluster where the environment names one, and else a task."""
+    plays = groups_of(episodes)
+    clusters = [own[0].group if own[0].cluster is None else own[0].cluster for own in plays]
+    returns = [statistics.fmean(episode.total_reward for episode in own) for own in plays]
+    figures = {
+        "episodes_played": len(episodes),
+        "tasks_played": len(plays),
+        "return_std": statistics.pstdev(episode.total_reward for episode in episodes),
+        "return_se": standard_error(returns, clusters),
+    }
+    if any(episode.cluster is not None for episode in episodes):
+        rates = [statistics.fmean(episode.success for episode in own) for own in plays]
+        figures |= {"clusters_played": len(set(clusters)), "success_se": standard_error(rates, clusters)}
+    return figures

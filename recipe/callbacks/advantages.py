@@ -68,3 +68,5 @@ class Advantages(RolloutCallback):
         if self.needs_critic and teaches:  # or there is no variance to explain
             values, targets = zip(*((turn.values, turn.value_targets) for turn in turns), strict=True)
             metrics.explained_variance("critic/explained_variance", torch.cat(values), torch.cat(targets))
+            earned = self.credit.returns_to_go(episodes, level).float()  # the targets hold the values too
+            metrics.explained_variance("critic/explained_return", torch.cat(values), earned)

@@ -24,6 +24,7 @@ from recipe.files import copy_file, keep_as, replacing, write_text
 from recipe.history import (
     BEST,
     CONFIG,
+    CREDIT,
     DIVERGED,
     LAST,
     METRICS,
@@ -34,6 +35,7 @@ from recipe.history import (
     changed_options,
     run_of,
 )
+from recipe.pairing import gain_over_sft
 from recipe.report import write_report
 from recipe.results import Row, evaluation_table, lack_of_signal, metrics_csv, validation_summary
 from recipe.resume import resume_command
@@ -151,6 +153,8 @@ class RunFolder(RolloutCallback, Checkpoint):
             agent_of(trainer).save_adapter(partial, data_of(trainer).rules.chat.tokenizer_changes())
         write_report([self.path], self.path / "report.html")
         print(f"\n{validation_summary(self.rows)}\n")
+        if gain := gain_over_sft(self.path, self.rows):
+            print(f"{gain}\n")
         if lack := lack_of_signal(self.rows):
             print(f"{lack}\n")
         print(f"Report:  {self.path / 'report.html'}\nAdapter: {self.path / 'adapter'}")
@@ -163,7 +167,8 @@ class RunFolder(RolloutCallback, Checkpoint):
             if not suffix:
                 self._hold(path)
                 self._take_up_history(trainer, path)
-                (path / DIVERGED).unlink(missing_ok=True)
+                for outdated in (DIVERGED, CREDIT):
+                    (path / outdated).unlink(missing_ok=True)
             if self.config is not None and not self.continues:
                 write_text(path / CONFIG, self.config)  # last, since this makes it a run that can be resumed
         self.path = trainer.strategy.broadcast(path)

@@ -3,7 +3,6 @@
 import gc
 import io
 import json
-import statistics
 import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -13,15 +12,12 @@ from typing import Any
 from jsonargparse import ArgumentParser
 
 from datamodules.checks import require_non_negative, require_positive
-from envs.errors import UserError, printable
+from envs.errors import printable
 from recipe.cli import run_command
 from recipe.commands.setup import weights_of
 from recipe.files import write_text
-from recipe.intervals import interval_of_sample
+from recipe.pairing import STYLES, counted, paired, read_episodes
 from recipe.results import text_table
-
-COMPARISON_FORMAT = 1
-STYLES = {"return": ".3f", "success": ".1%"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -47,7 +43,7 @@ def compare(
     for source in (a, b):
         weights_of(source)  # a wrong name fails before anything is played
     result = paired(*(_played(source, episodes, temperature, split, options) for source in (a, b)))
-    lines = [[f"{result['tasks']} {split} tasks", "A", "B", "B - A", "95% interval"]]
+    lines = [[counted(result, split), "A", "B", "B - A", "95% interval"]]
     for name, style in STYLES.items():
         first, second, gain, low, high = result[name].values()
         interval = f"{low:+{style}} to {high:+{style}}"
@@ -57,28 +53,6 @@ def compare(
         print(f"{result['errors']} more tasks are left out, because an episode on them failed.")
     if out:
         write_text(Path(out).expanduser(), json.dumps(result, indent=2) + "\n")
-
-
-def paired(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> dict[str, Any]:
-    """From the rows of two episode files. The interval is Student's t, on the tasks' differences."""
-    pairs = [pair for pair in zip(first, second, strict=False) if all(row["end"] != "error" for row in pair)]
-    if len(first) != len(second) or any(one["task"] != other["task"] for one, other in pairs):
-        raise UserError(
-            "The two runs' environments give different tasks, so their episodes cannot be paired."
-        )
-    if len(pairs) < 2:
-        raise UserError(f"Both played only {len(pairs)} of the tasks to the end, too few for an interval.")
-    result: dict[str, Any] = {
-        "format": COMPARISON_FORMAT,
-        "tasks": len(pairs),
-        "errors": len(first) - len(pairs),
-    }
-    for name in STYLES:
-        difference, interval = interval_of_sample([other[name] - one[name] for one, other in pairs])
-        means = [statistics.fmean(row[name] for row in side) for side in zip(*pairs, strict=True)]
-        figures = (*means, difference, *(interval or ()))
-        result[name] = dict(zip(("a", "b", "difference", "low", "high"), figures, strict=True))
-    return result
 
 
 def _played(
@@ -105,4 +79,4 @@ def _played(
         )
         gc.collect()  # the first model must leave the card before the second loads
         [file] = Path(folder).glob(f"*/episodes/{split}.jsonl")
-        return list(map(json.loads, file.read_text(encoding="utf-8").splitlines()))
+        return read_episodes(file)

@@ -1,5 +1,6 @@
 """The report: one offline page of curves and episodes. Python chooses the data, and page.js draws it."""
 
+import json
 import math
 import os
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Any
 import yaml
 
 from recipe.arguments import flatten
-from recipe.history import CONFIG, read_rows
+from recipe.history import CONFIG, CREDIT, read_rows
 from recipe.intervals import interval_of
+from recipe.pairing import gain_over_sft
 from recipe.report.frame import CURVE_POINTS, CURVES, WITH_INTERVALS, phases_of, thinned, write_page
 from recipe.report.sample import sample_episodes
 from recipe.results import Row, figures, milestones
 
 # Plotly takes nearly half of the page's 10 MB.
 EPISODE_BYTES = 3_500_000
+CREDIT_POINTS = 2000
 TIMES = ("rollout", "score", "update", "val", "test")
 
 
@@ -36,6 +39,8 @@ def _run(folder: Path, name: str, count: int) -> dict[str, Any]:
     return {
         "name": name,
         "results": results,
+        "gain": gain_over_sft(folder, rows),
+        "credit": _credit(folder, CREDIT_POINTS // count),
         "phases": phases_of(rows),
         "curves": {metric: _curve(rows, metric, CURVE_POINTS // count // len(CURVES)) for metric in CURVES},
         "seconds": {part: sum(row.get(f"time/{part}", 0) for row in rows) for part in TIMES},
@@ -43,6 +48,16 @@ def _run(folder: Path, name: str, count: int) -> dict[str, Any]:
             folder, [row["epoch"] for row in milestones(rows).values()], EPISODE_BYTES // count
         ),
     }
+
+
+def _credit(folder: Path, most: int) -> dict[str, Any] | None:
+    if not (folder / CREDIT).is_file():
+        return None
+    audit = json.loads((folder / CREDIT).read_bytes())
+    shown = audit["turns"][:: math.ceil(len(audit["turns"]) / max(1, most))]
+    names = ("value", "forked_value", "advantage", "forked_advantage")
+    points = {name: [float(f"{turn[name]:.4g}") for turn in shown] for name in names}
+    return audit | {"turns": len(audit["turns"]), "points": points}
 
 
 def _curve(rows: list[Row], metric: str, most: int) -> list[list[float]]:

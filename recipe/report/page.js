@@ -34,6 +34,19 @@ function drawTime() {
   draw(plot, traces, { barmode: "stack", margin: { l: 8, r: 8, t: 4, b: 26 }, yaxis });
 }
 
+function drawCredit() {
+  RUNS.forEach(({ name, credit }, index) => Object.entries(credit?.correlations ?? {}).forEach(([kind, correlation]) => {
+    const [x, y] = [credit.points[kind], credit.points[`forked_${kind}`]];
+    const title = `${credit.turns} turns' ${kind}s, ${credit.forks} forks each: correlation ${number(correlation)}`;
+    const plot = addFigure(`${RUNS.length > 1 ? `${name}, ` : ""}${credit.policy.endsWith(".ckpt") ? `${credit.policy}, ` : ""}${title}`, "");
+    byId("audits").append(plot.parentElement);
+    const ends = [Math.min(...x, ...y), Math.max(...x, ...y)];
+    const line = { x: ends, y: ends, mode: "lines", line: { color: "#b8bfc9", width: 1 }, hoverinfo: "skip" };
+    const points = { x, y, mode: "markers", marker: { color: colour(index, 0.55) }, hoverinfo: "x+y" };
+    draw(plot, [line, points], { xaxis: { title: { text: "the critic's" } }, yaxis: { title: { text: "forked" } } });
+  }));
+}
+
 // Episodes
 
 function outcomeOf(episode) {
@@ -169,3 +182,4 @@ byId("filters").onsubmit = (event) => event.preventDefault();
 chooseRun();
 drawCurves();
 drawTime();
+drawCredit();

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from recipe.cli import main
-from recipe.commands.compare import paired
+from recipe.pairing import paired
 from tests.recipe.test_cli import refusal
 from tests.support.runs import SMALL_RUN, Run, flags, small_run, small_run_args
 
@@ -95,7 +95,10 @@ def test_the_paired_interval_is_scipys_and_failed_episodes_leave_in_pairs():
 
     first, second = [0, 1, 0, 0.5, 1, 0], [1, 1, 0.25, 0.5, 0, 1]
     rows = [
-        [{"task": n, "end": "terminated", "return": r, "success": r == 1} for n, r in enumerate([*side, 9])]
+        [
+            {"task": n, "group": n, "end": "terminated", "return": r, "success": r == 1}
+            for n, r in enumerate([*side, 9])
+        ]
         for side in (first, second)
     ]
     rows[0][-1]["end"] = "error"

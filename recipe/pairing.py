@@ -1,0 +1,66 @@
+"""The paired difference between two sets of episodes on the same tasks."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from envs.clusters import standard_error
+from envs.errors import UserError
+from recipe.intervals import mean_interval
+from recipe.results import Row, milestones
+
+COMPARISON_FORMAT = 1
+STYLES = {"return": ".3f", "success": ".1%"}
+
+
+def read_episodes(file: Path) -> list[dict[str, Any]]:
+    with file.open(encoding="utf-8") as lines:
+        return list(map(json.loads, lines))
+
+
+def paired(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> dict[str, Any]:
+    """From the rows of two episode files. The interval is Student's t, over clusters or else over tasks."""
+    pairs = [pair for pair in zip(first, second, strict=False) if all(row["end"] != "error" for row in pair)]
+    if len(first) != len(second) or any(one["task"] != other["task"] for one, other in pairs):
+        raise UserError("The two runs' environments give different tasks, so no episodes can be paired.")
+    clusters = [row.get("cluster", row["group"]) for _, row in pairs]
+    if (count := len(set(clusters))) < 2:
+        raise UserError("Both played under two independent tasks to the end, too few for an interval.")
+    result: dict[str, Any] = {"format": COMPARISON_FORMAT, "tasks": len({row["group"] for _, row in pairs})}
+    result |= {"clusters": count, "errors": len(first) - len(pairs)}
+    for name in STYLES:
+        gains = [other[name] - one[name] for one, other in pairs]
+        interval = mean_interval(fmean(gains), standard_error(gains, clusters), count) or ()
+        figures = (
+            *(fmean(row[name] for row in side) for side in zip(*pairs, strict=True)),
+            fmean(gains),
+            *interval,
+        )
+        result[name] = dict(zip(("a", "b", "difference", "low", "high"), figures, strict=True))
+    return result
+
+
+def counted(result: dict[str, Any], split: str) -> str:
+    in_clusters = f" in {result['clusters']} clusters" * (result["clusters"] < result["tasks"])
+    return f"{result['tasks']} {split} tasks{in_clusters}"
+
+
+def gain_over_sft(folder: Path, rows: list[Row]) -> str | None:
+    """One sentence, for a run that was validated at the end of SFT and again later."""
+    epochs = {label: int(row["epoch"]) for label, row in milestones(rows).items()}
+    if epochs.get("after SFT", last := max(epochs.values(), default=0)) == last:
+        return None
+    try:
+        files = (folder / "episodes" / f"val-{epoch:04d}.jsonl" for epoch in (epochs["after SFT"], last))
+        result = paired(*map(read_episodes, files))
+    except (OSError, ValueError, LookupError):  # a resume changed the tasks, or the files are gone
+        return None
+    gains = (
+        f"{name} {gain['difference']:+{style}} ({gain['low']:+{style}} to {gain['high']:+{style}})"
+        for name, style in STYLES.items()
+        for gain in [result[name]]
+    )
+    return (
+        f"Gain over SFT, paired on {counted(result, 'validation')}, with 95% intervals: {', '.join(gains)}."
+    )
