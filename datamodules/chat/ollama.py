@@ -9,7 +9,13 @@ from envs.messages import Message, Tool, tidy_messages
 # Stand-ins for text. The template's own layout is what stands between them.
 _SYSTEM, _USER, _REPLY, _NEXT, _RESULT, _OTHER = (f"\ue000{number}\ue001" for number in range(6))
 _TOOLS: list[Tool] = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]
-_CALL = '<tool_call>\n{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}\n</tool_call>'
+# Ollama takes the first text under `if .ToolCalls` for the tag that opens a call.
+_CALLS = (
+    "{{ $calls := .ToolCalls }}{{ if and .Content $calls }}\n{{ end }}"
+    "{{ if .ToolCalls }}{{ range $n, $_ := .ToolCalls }}"
+    '<tool_call>\n{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}\n</tool_call>'
+    "{{ if gt (len (slice $calls $n)) 1 }}\n{{ end }}{{ end }}{{ end }}"
+)
 
 
 def ollama_template(chat: Chat) -> str | None:
@@ -56,13 +62,7 @@ def ollama_template(chat: Chat) -> str | None:
         '{{ if eq .Role "user" }}{{ if $last }}' + between(talk, _REPLY, _NEXT) + "{{ end }}{{ .Content }}",
         calls,
         '{{ else }}{{ if eq $last "tool" }}' + after_results + "{{ else }}" + between(talk, _USER, _REPLY),
-        "{{ end }}{{ .Content }}{{ $said := .Content }}",
-        (
-            '{{ if .ToolCalls }}{{ range $n, $_ := .ToolCalls }}{{ if or $n $said }}{{ "\\n" }}{{ end }}'
-            + _CALL
-        )
-        * bool(calls),
-        "{{ end }}{{ end }}" * bool(calls),
+        "{{ end }}{{ .Content }}" + _CALLS * bool(calls),
         "{{ end }}{{ $last = .Role }}{{ end }}{{ end }}",
         '{{ if eq $last "tool" }}' + after_results + "{{ else }}" + between(talk, _NEXT, "") + "{{ end }}",
     ]

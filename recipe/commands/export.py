@@ -110,6 +110,7 @@ def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None
         gap = save_merged(agent, folder, merged_dtype, generation, prompt_ids)
         save_tokenizer(agent.tokenizer, folder, chat.tokenizer_changes())
         print(f"On a first prompt, its logits are within {gap:.1g} of the adapter's.")
+        _spell_rope_as_before(folder / "config.json")
         _write_modelfile(folder, chat, prompt_format)
     header = {
         "base_model": agent.options.base_model,
@@ -130,6 +131,17 @@ def _write(setup: Setup, folder: Path, merged_dtype: torch.dtype | None) -> None
     )
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")
     (folder / "prompt_format.json").write_text(json.dumps(prompt_format, indent=2) + "\n", encoding="utf-8")
+
+
+def _spell_rope_as_before(file: Path) -> None:
+    """Ollama does not read transformers 5's `rope_parameters`, and would take 10,000 for RoPE's base."""
+    config = json.loads(file.read_bytes())
+    rope = config.get("rope_parameters") or {}
+    if "rope_theta" in rope:  # or each kind of layer has its own
+        config["rope_theta"] = rope["rope_theta"]
+        if rope.get("rope_type", "default") != "default":
+            config["rope_scaling"] = rope
+        file.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _write_modelfile(folder: Path, chat: Chat, prompt_format: dict[str, Any]) -> None:

@@ -90,11 +90,18 @@ def assert_calls_and_answers(url):
 
 def test_ollama_gives_the_call_back_as_one(ollama):
     assert_calls_and_answers(ollama)
+    with urllib.request.urlopen(ollama.replace("/v1", "/api/show"), b'{"model": "any"}') as shown:
+        assert json.load(shown)["model_info"]["llama.rope.freq_base"] == 100_000
 
 
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp, which conda-forge has")
 def test_llama_cpp_gives_the_call_back_as_one(export, ollama):
-    gguf, port = max((export.parent / "models" / "blobs").iterdir(), key=os.path.getsize), free_port()
+    [manifest] = (export.parent / "models" / "manifests").rglob("latest")
+    layers = {
+        layer["mediaType"].rpartition(".")[2]: layer["digest"]
+        for layer in json.loads(manifest.read_text())["layers"]
+    }
+    gguf, port = export.parent / "models" / "blobs" / layers["model"].replace(":", "-"), free_port()
     command = ["llama-server", "--model", gguf, "--jinja", "--host", "127.0.0.1", "--port", port]
     with started(command, port, "/health") as url:
         assert_calls_and_answers(url)
