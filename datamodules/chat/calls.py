@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from datamodules.chat.call_syntax import HERMES, SYNTAXES, Call, Syntax
 from datamodules.chat.form import ReplyForm
-from datamodules.chat.replies import THINK_END
+from datamodules.chat.replies import THINK_END, THINK_START
 from datamodules.chat.template import ANSWERED, ASKED, ASKED_AGAIN, CLOSE, OPEN, Message, Template, message
 
 _DESCRIBED = f"{OPEN}described{CLOSE}"
@@ -72,6 +72,13 @@ class CallForm:
         # Llama leaves out any text beside a call, and Gemma 4 writes it after the results.
         kept = text.removesuffix(answer.lstrip()) + lead.partition(ANSWERED)[2]
         return self._form.target(kept + spelled, reasoning).removesuffix(self._form.tail) + self._tail
+
+    def response_template(self, stops: list[str]) -> dict[str, Any]:
+        """For transformers' `parse_response`."""
+        fields = {"content": {"close": stops}, "tool_calls": self.syntax.field}
+        fields["reasoning_content"] = {"open": THINK_START, "close": THINK_END}
+        anchor = self._form.cue.partition(THINK_START)[0].strip()
+        return {"defaults": {"role": "assistant"}, "start_anchor": anchor or "\0", "fields": fields}
 
     def _calling(self, text: str, calls: list[Spoken]) -> str:
         talk = [message("user", ASKED), message("assistant", text) | {"tool_calls": calls}]

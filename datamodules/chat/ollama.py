@@ -1,13 +1,14 @@
 """A chat template again in Go's template language, which is the only one that Ollama runs."""
 
 import json
+import re
 
 from datamodules.chat.call_syntax import HERMES
 from datamodules.chat.prompts import Chat
 from envs.messages import Message, Tool, tidy_messages
 
 # Stand-ins for text. The template's own layout is what stands between them.
-_SYSTEM, _USER, _REPLY, _NEXT, _RESULT, _OTHER = (f"\ue000{number}\ue001" for number in range(6))
+_SYSTEM, _USER, _REPLY, _NEXT, _RESULT, _OTHER, _END = (f"\ue000{number}\ue001" for number in range(7))
 _TOOLS: list[Tool] = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]
 # Ollama takes the first text under `if .ToolCalls` for the tag that opens a call.
 _CALLS = (
@@ -16,72 +17,61 @@ _CALLS = (
     '<tool_call>\n{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}\n</tool_call>'
     "{{ if gt (len (slice $calls $n)) 1 }}\n{{ end }}{{ end }}{{ end }}"
 )
+# Each <NAME> is what the template writes between two messages' texts.
+_TALK = (
+    '{{ $last := "" }}{{ range .Messages }}{{ if ne .Role "system" }}'
+    '{{ if eq .Role "user" }}{{ if $last }}<reply to user>{{ end }}{{ .Content }}'
+    '{{ else if eq .Role "tool" }}'
+    '{{ if eq $last "tool" }}<result to result>{{ else }}<call to result>{{ end }}{{ .Content }}'
+    '{{ else }}{{ if eq $last "tool" }}<result to cue>{{ else }}<user to reply>{{ end }}{{ .Content }}<calls>'
+    "{{ end }}{{ $last = .Role }}{{ end }}{{ end }}"
+    '{{ if eq $last "tool" }}<result to cue>{{ else }}<user to cue>{{ end }}'
+)
 
 
 def ollama_template(chat: Chat) -> str | None:
-    """None unless calls are JSON between Hermes's tags, and tools are listed as JSON."""
+    """None for an agent with tools, unless calls are JSON between Hermes's tags and tools are listed so."""
 
     def layout(*said: tuple[str, str] | Message, tools: bool = False) -> str:
         listed = [one if isinstance(one, dict) else {"role": one[0], "content": one[1]} for one in said]
         text = chat.decode(chat.prompt_ids(tidy_messages(listed), _TOOLS * tools))
-        return text.removeprefix(chat.decode(chat.tokenizer.encode("")))  # Ollama adds those tokens itself
+        text = text.removeprefix(chat.decode(chat.tokenizer.encode("")))  # Ollama adds those tokens itself
+        return text.replace("{{", '{{ "{{" }}').replace(_SYSTEM, "{{ .System }}") + _END
 
-    def between(text: str, first: str, second: str) -> str:
-        return _literal(text.partition(first)[2].partition(second)[0] if second else text.partition(first)[2])
+    def head(tools: bool) -> str:
+        both = (layout(*system, ("user", _USER), tools=tools) for system in ([("system", _SYSTEM)], []))
+        first, second = (text.partition(_USER)[0] for text in both)
+        return "{{ if .System }}" + first + "{{ else }}" + second + "{{ end }}"
 
-    if not chat.has_met_tools:
-        with_tools, calls = "", ""
-    elif chat.calls.syntax is not HERMES:
-        return None
-    else:
-        calling = {"role": "assistant", "tool_calls": [{"name": "f"}, {"name": "f"}]}
-        text = layout(("user", _USER), calling, ("tool", _RESULT), ("tool", _OTHER), tools=True)
-        heads = [layout(*system, ("user", _USER), tools=True) for system in ([("system", _SYSTEM)], [])]
-        listings = [_listing(_literal(head.partition(_USER)[0])) for head in heads]
-        if None in listings:
+    talk, opening = layout(("user", _USER), ("assistant", _REPLY), ("user", _NEXT)), head(False)
+    joints = {
+        "user to reply": (_USER, _REPLY),
+        "reply to user": (_REPLY, _NEXT),
+        "user to cue": (_NEXT, _END),
+    }
+    parts = {name: _between(talk, *ends) for name, ends in joints.items()}
+    if chat.has_met_tools:
+        if chat.calls.syntax is not HERMES or not (listing := _with_any_tools(head(True))):
             return None
-        with_tools = "{{ if .Tools }}{{ if .System }}%s{{ else }}%s{{ end }}{{ else }}" % tuple(listings)  # noqa: UP031
-        after_calls = _literal(text.partition(_RESULT)[0].rpartition("</tool_call>")[2])
-        calls = (
-            '{{ else if eq .Role "tool" }}{{ if eq $last "tool" }}' + between(text, _RESULT, _OTHER)
-            + "{{ else }}" + after_calls + "{{ end }}{{ .Content }}"
-        )  # fmt: skip
-        after_results = between(text, _OTHER, "")
-    heads = [layout(*system, ("user", _USER)).partition(_USER)[0] for system in ([("system", _SYSTEM)], [])]
-    talk = layout(("user", _USER), ("assistant", _REPLY), ("user", _NEXT))
-    after_results = after_results if calls else between(talk, _NEXT, "")
-    parts = [
-        with_tools
-        + "{{ if .System }}"
-        + _literal(heads[0])
-        + "{{ else }}"
-        + _literal(heads[1])
-        + "{{ end }}",
-        "{{ end }}" * bool(with_tools),
-        '{{ $last := "" }}{{ range .Messages }}{{ if ne .Role "system" }}',
-        '{{ if eq .Role "user" }}{{ if $last }}' + between(talk, _REPLY, _NEXT) + "{{ end }}{{ .Content }}",
-        calls,
-        '{{ else }}{{ if eq $last "tool" }}' + after_results + "{{ else }}" + between(talk, _USER, _REPLY),
-        "{{ end }}{{ .Content }}" + _CALLS * bool(calls),
-        "{{ end }}{{ $last = .Role }}{{ end }}{{ end }}",
-        '{{ if eq $last "tool" }}' + after_results + "{{ else }}" + between(talk, _NEXT, "") + "{{ end }}",
-    ]
-    return "".join(parts).replace(_SYSTEM, "{{ .System }}")
+        opening = "{{ if .Tools }}" + listing + "{{ else }}" + opening + "{{ end }}"
+        calling = {"role": "assistant", "tool_calls": [{"name": "f"}, {"name": "f"}]}
+        talk = layout(("user", _USER), calling, ("tool", _RESULT), ("tool", _OTHER), tools=True)
+        parts["calls"], parts["call to result"] = (
+            _CALLS,
+            talk.partition(_RESULT)[0].rpartition("</tool_call>")[2],
+        )
+        parts["result to result"] = _between(talk, _RESULT, _OTHER)
+        parts["result to cue"] = _between(talk, _OTHER, _END)
+    return opening + re.sub("<([a-z ]+)>", lambda found: parts.get(found[1], ""), _TALK)
 
 
-def _listing(head: str) -> str | None:
+def _between(text: str, first: str, second: str) -> str:
+    return text.partition(first)[2].partition(second)[0]
+
+
+def _with_any_tools(head: str) -> str | None:
     for field, tools in ((".", _TOOLS), (".Function", [tool["function"] for tool in _TOOLS])):
-        before, found, after = head.partition("\n".join(map(json.dumps, tools)))
-        if found:
-            return (
-                before
-                + "{{ range $n, $_ := .Tools }}{{ if $n }}\n{{ end }}{{ json "
-                + field
-                + " }}{{ end }}"
-                + after
-            )
+        if (listed := "\n".join(map(json.dumps, tools))) in head:
+            loop = "{{ range $n, $_ := .Tools }}{{ if $n }}\n{{ end }}{{ json " + field + " }}{{ end }}"
+            return head.replace(listed, loop)
     return None
-
-
-def _literal(text: str) -> str:
-    return text.replace("{{", '{{ "{{" }}')

@@ -75,7 +75,7 @@ def rendered(chat, messages, tools, prompt=True):
         return chat.tokenizer.apply_chat_template(
             given,
             tools or None,
-            chat_template=chat.template_to_save(),
+            chat_template=chat.tokenizer_changes().get("chat_template"),
             tokenize=False,
             add_generation_prompt=prompt,
         )
@@ -121,7 +121,7 @@ def test_a_call_is_parsed_back_and_the_next_prompt_is_the_templates_own(template
 @pytest.mark.parametrize("template", QUICK)
 def test_a_template_keeps_its_own_form_if_it_has_one_and_sft_teaches_its_ids(template):
     chat, message = chat_for(template), calling([("find", {"text": "left"})])
-    assert (chat.template_to_save() is None) == (template in NATIVE)
+    assert (chat.tokenizer_changes().get("chat_template") is None) == (template in NATIVE)
     row = chat.prompt_ids([USER], TOOLS) + chat.message_ids(message)
     last, earlier = (
         chat.tokenizer.encode(rendered(chat, [USER, message, *after], TOOLS, False), add_special_tokens=False)

@@ -9,11 +9,12 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from modules import Agent
 from modules.model.backbone import POLICY
 from recipe.cli import main
+from recipe.commands.export import _spell_rope_as_before
 from tests.recipe.test_cli import refusal
 from tests.support import plain
 from tests.support.envs import Doors
@@ -46,6 +47,15 @@ def run(tiny_model, tmp_path_factory):
 def distance(model, run):
     with torch.no_grad():
         return (model(torch.tensor([TOKENS])).logits[0] - plain.logits(run.agent, POLICY, TOKENS)).abs().max()
+
+
+@pytest.mark.parametrize("rope", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 2.0}])
+def test_ropes_settings_are_also_where_older_readers_look_and_load_as_before(tmp_path, rope):
+    rope = rope | {"rope_theta": 123.0}
+    AutoConfig.for_model("llama", rope_parameters=dict(rope)).save_pretrained(tmp_path)
+    _spell_rope_as_before(tmp_path / "config.json")
+    assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 123
+    assert AutoConfig.from_pretrained(tmp_path).rope_parameters == rope
 
 
 def test_training_leaves_the_base_bit_identical(run, tiny_model):

@@ -59,6 +59,37 @@ def test_each_algorithm_trains_a_program(tiny_model, tmp_path, name):
     assert {turn["reward"] for episode in run.episodes("train-0001") for turn in episode["turns"][:-1]} == {0}
 
 
+@pytest.mark.guard
+def test_a_program_trains_to_the_very_weights_of_the_same_agent_as_tasks(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("envs.tasks.toolbox.Toolbox._error", lambda *_: "Error")
+    options = on_tasks(tmp_path, reward="tests.support.tools.by_length") | {"data.val_episodes": 0}
+    sft = {
+        "phases.sft_epochs": 6,
+        "trainer.max_epochs": 6,
+        "data.sft_minibatch_size": 1,
+        "model.sft_lr": 3e-3,
+    }
+    sft |= {"model.lora_rank": 32, "model.lora_targets": ["all-linear", "lm_head"]}
+    options["model.adapter"] = str(small_run(tiny_model, tmp_path, options | sft).path / "adapter")
+    options |= {
+        "phases.sft_epochs": 0,
+        "trainer.max_epochs": 3,
+        "data.episodes_per_epoch": 16,
+        "model.lr": 1e-4,
+    }
+    files = {split: options["data.env"]["init_args"][split] for split in ("train", "val", "test")}
+    program = {
+        "class_path": "envs.Program",
+        "init_args": {"run": "tests.support.programs.as_tasks_would", **files},
+    }
+    first, second = (small_run(tiny_model, tmp_path, options | env) for env in ({}, {"data.env": program}))
+    assert (
+        min(first.metric("train/tool_calls").values()) > 0
+        and min(first.metric("policy/grad_norm").values()) > 0
+    )
+    torch.testing.assert_close(weights(second), weights(first), atol=0, rtol=0)
+
+
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("program")

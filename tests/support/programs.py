@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import openai
 
-from tests.support.tools import lookup
+from tests.support.tools import by_length, lookup
 
 PARAMETERS = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 TOOLS = [
@@ -117,3 +117,22 @@ async def side_by_side(task, url):
     async with openai.AsyncOpenAI(base_url=url, api_key="unused") as client:
         calls = (client.chat.completions.create(model="a", messages=user(text)) for text in ("a", "a", "b"))
         return len({reply.choices[0].message.content for reply in await asyncio.gather(*calls)})
+
+
+def as_tasks_would(task, url):
+    """The loop of `envs.Tasks`, where any fault's result is "Error"."""
+    from transformers.utils import get_json_schema
+
+    messages = user(task["prompt"])
+    for _ in range(2):
+        message = ask(url, messages, tools=[get_json_schema(lookup)]).choices[0].message
+        messages.append({**message.model_dump(exclude_none=True), "content": message.content or ""})
+        for call in message.tool_calls or ():
+            try:
+                result = {"lookup": lookup}[call.function.name](**json.loads(call.function.arguments))
+            except Exception:
+                result = "Error"
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": str(result)})
+        if not message.tool_calls:
+            break
+    return by_length(task, messages)
