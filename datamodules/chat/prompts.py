@@ -89,7 +89,9 @@ class Chat:
         kept = window(messages, self.history_turns, bool(tools))
         turns = ((messages[index], (sampled or {}).get(index)) for index in kept)
         marked: Marked = []
-        text = self._layout.text([(one, turn and self._reply_of(turn)) for one, turn in turns], tools, marked)
+        text = self._layout.text(
+            [(one, self._reply_of(turn) if turn else None) for one, turn in turns], tools, marked
+        )
         return self._splicer.ids_of(text, marked, is_first=True)
 
     def reply_ids(self, reply: str, reasoning: str = "") -> list[int]:

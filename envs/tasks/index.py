@@ -115,7 +115,7 @@ class TaskIndex:
             _hold_out(database, key, "val", 0)
             if "test" not in self.sources:
                 _hold_out(database, key, "test", 1)
-        counts = {}
+        counts: dict[str, int] = {}
         for split in ("train", "val", "test"):
             run(f"create table {split}_order (place integer primary key, number)")
             ordered = (

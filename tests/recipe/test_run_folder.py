@@ -23,6 +23,7 @@ def test_the_folder_holds_what_the_docs_list(run):
         "checkpoints/last.ckpt",
         "checkpoints/best.ckpt",
         "checkpoints/previous.ckpt",
+        "checkpoints/sft.ckpt",
         *(f"episodes/{name}.jsonl" for name in episodes),
     }
     assert {"adapter/adapter_model.safetensors", "adapter/tokenizer.json"} <= files
