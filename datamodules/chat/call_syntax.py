@@ -26,6 +26,10 @@ class Syntax:
     field: dict[str, Any]
     opener: str | None = None
 
+    @property
+    def has_closer(self) -> bool:
+        return self._closer is not None
+
     def start_in(self, text: str) -> int | None:
         found = self._opener.search(text)
         return found.start() if found else None

@@ -61,7 +61,8 @@ class CallForm:
     def spelled(self, calls: list[Spoken]) -> str:
         """As the template writes them, and no more."""
         written = self._calling("", calls)
-        return self._without_ending(written[self.syntax.start_in(written) :]).rstrip()
+        text = self._without_ending(written[self.syntax.start_in(written) :])
+        return text[: self.syntax.end_in(text)] if self.syntax.has_closer else text.rstrip()
 
     def target(self, text: str, reasoning: str, calls: list[Spoken]) -> str:
         """What a model should sample for a demonstrated message with calls, up to the token that ends it."""
@@ -102,7 +103,7 @@ class CallForm:
         # Gemma 4 and GLM end a call with the token that opens its result.
         rest = between[syntax.end_in(between) :]
         ends = [
-            (rest.find(token, rest.find("}") + 1 if "close" not in syntax.field else 0), index)
+            (rest.find(token, rest.find("}") + 1 if not syntax.has_closer else 0), index)
             for index, token in self._tokens.items()
         ]
         self.syntax = syntax
@@ -111,7 +112,9 @@ class CallForm:
         if syntax.start_in(written) is None:
             return False
         spelled = self._without_ending(written[syntax.start_in(written) :])
-        self._tail = spelled[len(spelled.rstrip()) :] if written.count(spelled + self._ending) else ""
+        self._tail = (
+            spelled.removeprefix(self.spelled([_PROBE])) if written.count(spelled + self._ending) else ""
+        )
         return syntax.calls_in(spelled, _TOOLS) == [Call("f", _ARGUMENTS)]
 
     @property
