@@ -14,7 +14,7 @@ from datamodules.playing.game import Game, Rules, Task
 from datamodules.playing.pool import EnvPool
 from datamodules.ranks import ALONE, Ranks
 from envs.errors import UserError
-from envs.messages import Message, Tool, calls_of, unanswered
+from envs.messages import Message, Tool, calls_of, ends_in_results, unanswered
 
 
 def play_expert(
@@ -134,7 +134,7 @@ def _add_turns(
             "\n".join(one["content"] for one in heard), text, action or "", 0.0, context_ids, reply_ids
         )
         turn.malformed, turn.tool_calls = action is None, calls
-        turn.sees_results = {one["role"] for one in heard} == {"tool"}
+        turn.sees_results = ends_in_results(heard)
         episode.add(turn)
         if not calls:  # a message with calls stays the template's to write, wherever it puts their text
             sampled[index] = turn

@@ -70,6 +70,14 @@ def unanswered(messages: Sequence[Message]) -> list[Message]:
     return [one for one in messages[replied[-1] + 1 if replied else 0 :] if one["role"] != "system"]
 
 
+def ends_in_results(messages: Sequence[Message]) -> bool:
+    return {one["role"] for one in unanswered(messages)} == {"tool"}
+
+
+def uses_tools(messages: Iterable[Message]) -> bool:
+    return any("tool_calls" in one or one["role"] == "tool" for one in messages)
+
+
 def tool_call(name: str, arguments: Mapping[str, Any], call_id: str) -> dict[str, Any]:
     function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
     return {"id": call_id, "type": "function", "function": function}

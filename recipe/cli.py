@@ -156,14 +156,14 @@ class RecipeCLI(LightningCLI):
         parts, trainer_options = self._assemble()
         self.model, self.datamodule = parts.model, parts.data
         max_epochs, folder = trainer_options["max_epochs"], self._resumption.folder
-        if self.subcommand == "fit" or (self.subcommand == "check" and self._runs):
+        checking = self.subcommand == "check" and self._runs
+        if self.subcommand == "fit" or checking:
             parts.data.require_an_environment(parts.phases.schedule, max_epochs)
         if self._checkpoint:
             parts.go_on_from(self._checkpoint, self.subcommand == "fit", max_epochs, bool(folder))
             parts.data.seed_overrules_checkpoint = is_typed("seed_everything", self._args)
         on_gpu = torch.cuda.is_available() and options.trainer.accelerator != "cpu"
         device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-        checking = self.subcommand == "check" and self._runs
         if self.subcommand == "fit" or checking:
             warn_of_idle_options(parts, max_epochs, device, chosen_options(self._given_args, changed))
         if self.subcommand not in WITHOUT_TRAINER or checking:

@@ -86,7 +86,7 @@ class CallForm:
         return self._template.try_to_render(talk, False, _TOOLS).partition(ASKED)[2]
 
     def _without_ending(self, text: str) -> str:
-        found = text.find(self._tokens.get(self.end_of_call, ASKED), self.syntax.end_in(text))
+        found = text.find(self._ending, self.syntax.end_in(text))
         return text if found < 0 else text[:found]
 
     def _adopt(self, syntax: Syntax) -> bool:

@@ -10,7 +10,7 @@ from datamodules.chat.replies import THINK_END, THINK_START
 from datamodules.chat.splicing import Marked, Sampled, Splicer, mark
 from datamodules.chat.template import ANSWERED, ASKED, ASKED_AGAIN, CLOSE, OPEN, Template, message
 from datamodules.token_ids import shared_prefix
-from envs.messages import Message, Tool, calls_of
+from envs.messages import Message, Tool, calls_of, uses_tools
 
 _ANSWER = OPEN + CLOSE
 _STAND_IN = {"a": OPEN * 2}  # the arguments of a call whose place the sampled ids will take
@@ -29,7 +29,7 @@ class Layout:
     ) -> str:
         """Up to the next reply. Each message comes with its sampled ids, if it has any."""
         stand_ins: list[tuple[str, str, str]] = []
-        has_tools = bool(tools) or any("tool_calls" in one or one["role"] == "tool" for one, _ in said)
+        has_tools = bool(tools) or uses_tools(one for one, _ in said)
         messages = [
             self._sampled(one, reply, marked, stand_ins)
             if reply

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from transformers import PreTrainedTokenizerBase
 
 from envs.errors import UserError
-from envs.messages import REASONING_FIELDS, Message, Tool
+from envs.messages import REASONING_FIELDS, Message, Tool, uses_tools
 
 # Private-use characters, which no template treats specially. A marker stands for text that it must not see.
 OPEN, CLOSE = "\U000f0000", "\U000f0001"
@@ -74,7 +74,7 @@ class Template:
 
     def render(self, messages: Sequence[Message], prompt: bool = True, tools: Sequence[Tool] = ()) -> str:
         given: list[Any] = list(messages)
-        has_tools = tools or any("tool_calls" in one or one["role"] == "tool" for one in given)
+        has_tools = tools or uses_tools(given)
         offered: Any = list(tools) or self._tools
         source = self.tool_form + self.source() if has_tools and self.tool_form else self.source(offered)
         if self._wants_parts:

@@ -18,7 +18,7 @@ from datamodules.playing.pool import EnvPool
 from datamodules.playing.talk import Talk
 from envs.base import Info, Split, StepResult, checked_reset, checked_step
 from envs.errors import EnvFault, UserError, describe_fault
-from envs.messages import Message, NoRoom, Request, calls_of, unanswered
+from envs.messages import Message, NoRoom, Request, calls_of, ends_in_results
 
 RewardDensity = Literal["per_turn", "final", "success"]
 
@@ -134,7 +134,7 @@ class Game:
         if exchange:
             action = answer = exchange.answer(turn, is_last=len(self.episode.turns) >= rules.max_turns)
             turn.action, turn.tool_calls = str(answer), calls_of(answer.message)
-            turn.sees_results = {one["role"] for one in unanswered(exchange.messages)} == {"tool"}
+            turn.sees_results = ends_in_results(exchange.messages)
         self._step(action)
 
     def act(self, action: str) -> None:
