@@ -1,6 +1,5 @@
 """The data model that every layer speaks: turns, episodes and an epoch's rollout."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from datamodules.token_ids import StoredAsExtension
 from envs.base import Split
+from envs.checking import MAX_REWARD, as_number
 
 Phase = Literal["sft", "critic_warmup", "rl"]
 End = Literal["terminated", "truncated", "error"]
@@ -67,6 +67,7 @@ class Episode:
     final_value: float = 0.0
     policy_version: int | None = None  # optimiser steps that the policy which played had taken
     cluster: str | None = None  # tasks of one cluster are alike, so intervals count clusters
+    final_observation: str = ""  # what the last turn brought, which no turn answered
 
     def add(self, turn: Turn) -> None:
         """Its prompt is stored as what it adds to the turn before, so memory follows distinct tokens."""
@@ -114,11 +115,7 @@ class Rollout:
         found = False
         for episode in self.episodes:
             for turn in episode.turns:
-                try:
-                    reward = float(turn.reward)
-                except (TypeError, ValueError):
-                    reward = math.nan
-                if not math.isfinite(reward):
+                if not abs(reward := as_number(turn.reward)) <= MAX_REWARD:
                     episode.end, episode.success, found = "error", False, True
                     episode.error, reward = f"A callback made a reward {turn.reward!r}", 0.0
                 turn.reward = reward

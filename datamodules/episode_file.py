@@ -24,6 +24,7 @@ def episode_line(episode: Episode, epoch: int, phase: Phase, token_ids: bool) ->
         **({"error": episode.error} if episode.end == "error" else {}),
         **({"metrics": episode.metrics} if episode.metrics else {}),
         "turns": [_turn_row(turn, token_ids) for turn in episode.turns],
+        **({"final_observation": episode.final_observation} if episode.final_observation else {}),
     }
     # ASCII escapes keep control characters, line separators and lone surrogates as harmless text.
     return json.dumps(row) + "\n"

@@ -1,5 +1,6 @@
 """The LightningDataModule: fresh episodes every epoch, demonstrations in SFT, fixed held-out tasks."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -71,6 +72,7 @@ class RolloutDataModule(LightningDataModule):
         self.schedule = Schedule()  # in training, the `phases` callback's
         self._next_task: tuple[int, int] | None = None  # an epoch, and the first task that is left for it
         self._demonstrations: list[Episode] = []
+        self.steps_taken: tuple[int, int] | None = None  # an SFT epoch that is resumed, and its steps so far
 
     def setup(self, stage: str) -> None:
         schedule = epoch_step(self._trainer, "phases").schedule if stage == "fit" else None
@@ -79,6 +81,7 @@ class RolloutDataModule(LightningDataModule):
         self.val_pool.traits()
         self.rules = self.rules_for(self._policy.tokenizer)
         self._held_out_indices: dict[Split, list[int]] = {}
+        self.steps_taken = None
         if schedule:
             self.require_an_environment(schedule, self._trainer.max_epochs)
             # Each epoch has a loader of its own, because the phases' differ in length.
@@ -97,6 +100,15 @@ class RolloutDataModule(LightningDataModule):
     def episodes_in_play(self) -> int:
         options = self.options
         return min(self.pacing.parallel_episodes, max(options.episodes_per_epoch, options.val_episodes))
+
+    @property
+    def sft_steps(self) -> int:
+        """In one epoch."""
+        return math.ceil(len(self._demonstrations) / self.sft_minibatch_size)
+
+    def steps_before(self, epoch: int) -> int:
+        """Those that the run took in this epoch before it was stopped and resumed."""
+        return self.steps_taken[1] if self.steps_taken and self.steps_taken[0] == epoch else 0
 
     def rules_for(self, tokenizer: PreTrainedTokenizerBase) -> Rules:
         return self.options.rules(tokenizer)
@@ -144,7 +156,8 @@ class RolloutDataModule(LightningDataModule):
 
         def minibatches() -> Iterator[Minibatch]:
             seed = derive_seed(self.seed, SHUFFLE_STREAM, epoch)
-            return deal(self._rollout(epoch, phase), count, size, passes, seed)
+            every = deal(self._rollout(epoch, phase), count, size, passes, seed)
+            return itertools.islice(every, self.steps_before(epoch), None)
 
         return LazyLoader(passes * math.ceil(count / size), minibatches)
 

@@ -4,10 +4,10 @@ import math
 import operator
 import random
 from abc import abstractmethod
-from numbers import Real
 from typing import Any
 
 from envs.base import Env, Info, StepResult, split_of
+from envs.checking import as_number, checked_flag, checked_step
 from envs.errors import UserError
 
 # Below 2**31, which any library accepts. In blocks, since some generators retry with the next seed.
@@ -48,17 +48,22 @@ class Adapter(Env):
         if self._return is None:
             raise UserError(f"Call {type(self).__name__}.reset() before step().")
         observation, reward, terminated, truncated, info = self._step(action)
-        if reward is None or not math.isfinite(reward):
-            raise ValueError(f"{self._name} gave the reward {reward}")
-        self._return += float(reward)
-        success = bool(terminated or truncated) and self._succeeded(self._return, info)
+        observation, reward, terminated, truncated, _ = checked_step(
+            (observation, reward, terminated, truncated, {})
+        )
+        self._return += reward
+        success = (terminated or truncated) and self._succeeded(self._return, info)
         info = {**_passed_on(info), "success": success}
-        return observation, float(reward), bool(terminated), bool(truncated), info
+        return observation, reward, terminated, truncated, info
 
     def _succeeded(self, total: float, info: Info) -> bool:
         if self._success_return is not None:
             return total >= self._success_return - ROUNDING
-        flags = (bool(info[flag]) for flag in SUCCESS_FLAGS if info.get(flag) is not None)
+        flags = (
+            checked_flag(info[flag], f"info[{flag!r}]", only_0_or_1=True)
+            for flag in SUCCESS_FLAGS
+            if info.get(flag) is not None
+        )
         return next(flags, total >= self._usual_success_return - ROUNDING)
 
 
@@ -67,4 +72,5 @@ def _passed_on(info: Info) -> Info:
     metrics = info.get("metrics")
     if not isinstance(metrics, dict):
         return {}
-    return {"metrics": {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}}
+    numbers = {name: as_number(value) for name, value in metrics.items()}
+    return {"metrics": {name: number for name, number in numbers.items() if math.isfinite(number)}}

@@ -1,12 +1,12 @@
 """What an environment is: Gymnasium's shape, with text for observations and actions."""
 
-import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, get_args
 
-from envs.errors import EnvFault, UserError
+from envs.checking import checked_reset as checked_reset
+from envs.checking import checked_step as checked_step
+from envs.errors import UserError
 
 Split = Literal["train", "val", "test"]
 Info = dict[str, Any]
@@ -84,25 +84,6 @@ def traits_of(env: Any) -> Traits:
     expert = callable(getattr(env, "expert", None))
     usual = name, getattr(env, "system_prompt", ""), expert, bool(getattr(env, "in_process", False))
     return Traits(*usual, **env._more_traits()) if isinstance(env, Env) else Traits(*usual)
-
-
-def checked_reset(result: Any) -> tuple[str, Info]:
-    return _checked(result, "reset", ("observation", "info"))
-
-
-def checked_step(result: Any) -> StepResult:
-    return _checked(result, "step", ("observation", "reward", "terminated", "truncated", "info"))
-
-
-def _checked(result: Any, method: str, parts: tuple[str, ...]) -> Any:
-    if (
-        not isinstance(result, tuple | list)
-        or len(result) != len(parts)
-        or not isinstance(result[-1], Mapping)
-    ):
-        shape = ", ".join(parts)
-        raise EnvFault(f"{method}() must return ({shape}), where info is a dict, not {reprlib.repr(result)}")
-    return result
 
 
 def split_of(options: Info | None) -> Split:

@@ -10,7 +10,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from envs.awaiting import awaited
-from envs.base import FIRST_TEST_SEED, Env, Info, StepResult, checked_reset, split_of, traits_of
+from envs.base import FIRST_TEST_SEED, Env, Info, StepResult, split_of, traits_of
+from envs.checking import checked_reset
 from envs.errors import EnvFault, UserError, describe_fault
 
 GOLDEN_FRACTION = (5**0.5 - 1) / 2

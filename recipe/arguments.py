@@ -10,6 +10,8 @@ import yaml
 from envs.errors import UserError
 
 CONFIG_FLAGS = ("--config", "-c")
+_SECTIONS = ("trainer", "model", "data", "phases", "kl", "advantages", "init_args")
+_TAG = "tag:yaml.org,2002:"
 
 
 def typed_options(args: list[str]) -> Iterator[tuple[str, str]]:
@@ -39,7 +41,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     try:
         text = path.read_text(encoding="utf-8-sig")
         _warn_of_repeats(yaml.compose(text, yaml.SafeLoader), path)
-        content = yaml.safe_load(text) or {}
+        content = yaml.safe_load(tidied(text))
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"Cannot read {path} as UTF-8 text: {error}") from error
     except yaml.YAMLError as error:
@@ -49,6 +51,26 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a config: it should hold sections such as model: and data:.")
     return content
+
+
+def tidied(text: str) -> str:
+    """Without what YAML misreads: an empty section as null, and 1:00:00 as a number in base 60."""
+    root = yaml.compose(text, yaml.SafeLoader)
+    if root is None or root.tag == f"{_TAG}null":
+        return "{}"
+    waiting, seen = [root], set()
+    while waiting:
+        if id(node := waiting.pop()) in seen:  # an alias
+            continue
+        seen.add(id(node))
+        if isinstance(node, yaml.MappingNode):
+            node.value = [(k, v) for k, v in node.value if k.value not in _SECTIONS or v.tag != f"{_TAG}null"]
+            waiting += [value for _, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+        elif node.tag in (f"{_TAG}int", f"{_TAG}float") and ":" in node.value:
+            node.tag = f"{_TAG}str"
+    return yaml.serialize(root)
 
 
 def flatten(node: Any, key: str = "") -> dict[str, Any]:

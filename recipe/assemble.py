@@ -33,6 +33,8 @@ class Assembly:
     ) -> None:
         """Refuse a checkpoint that these options cannot take up, before any weights load."""
         check_origin(checkpoint, self.model.options.base_model, self.model.shape(training=fitting))
+        if fitting and "optimizer_states" not in checkpoint:
+            raise UserError("ckpt_path holds only weights, so it can be tested or exported, but not resumed.")
         if fitting and checkpoint["phase"] != "sft":
             back_in_sft = self.phases.schedule.phase_at(checkpoint["epoch"] + 1) == "sft"
             if back_in_sft and in_its_folder:

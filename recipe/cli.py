@@ -5,9 +5,10 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import date
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import torch
@@ -27,20 +28,20 @@ from recipe.arguments import given_options, typed_options
 from recipe.assemble import SECTIONS, Assembly, assemble
 from recipe.callbacks import KL, Advantages, Phases
 from recipe.card import refuse_unusable_card
-from recipe.commands import SUMMARIES, WITHOUT_CONFIG, run_without_config
+from recipe.commands import DESCRIPTION, SUMMARIES, WITHOUT_CONFIG, run_without_config
 from recipe.commands.check import check
 from recipe.commands.play import play
 from recipe.commands.setup import Setup
 from recipe.cpu_overlay import with_cpu_overlays
-from recipe.exits import as_command, without_traceback_switch
+from recipe.exits import as_command, refusing_exits, without_traceback_switch
 from recipe.idle_options import chosen_options, warn_of_idle_options
 from recipe.own_code import folders_in_use, make_importable
 from recipe.parser import RecipeParser, arguments_of, own_errors
 from recipe.resume import is_typed, resolve_checkpoint
 from recipe.trainer import TRAINER_DEFAULTS, build_trainer, settle_hardware
+from recipe.trial import shrink_to_trial
 
 CONFIG_FORMAT = 1
-DESCRIPTION = "SFT, then Turn-PPO, on one GPU. With --traceback, any command shows where an error arose."
 
 WITHOUT_TRAINER: dict[str, Callable[..., None]] = {"check": check, "play": play}
 
@@ -58,17 +59,18 @@ class RecipeCLI(LightningCLI):
             Path, listed if isinstance(listed, list) else yaml.safe_load(listed or "[]")
         )
         make_importable([*self._code_folders, Path.cwd()])
-        super().__init__(
-            Agent,
-            RolloutDataModule,
-            save_config_callback=None,
-            trainer_defaults=TRAINER_DEFAULTS,
-            seed_everything_default=0,
-            parser_class=RecipeParser,
-            parser_kwargs={"prog": "python -m recipe", "description": DESCRIPTION},
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-        )
+        with ExitStack() as self._cleanup:
+            super().__init__(
+                Agent,
+                RolloutDataModule,
+                save_config_callback=None,
+                trainer_defaults=TRAINER_DEFAULTS,
+                seed_everything_default=0,
+                parser_class=RecipeParser,
+                parser_kwargs={"prog": "python -m recipe", "description": DESCRIPTION},
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -138,12 +140,15 @@ class RecipeCLI(LightningCLI):
             )
         self._require_objects(options)
         parser = cast(RecipeParser, self._parser(self.subcommand))
+        changed = parser.changed(options)
+        if is_trial := bool(options.trainer.fast_dev_run) and self.subcommand not in WITHOUT_TRAINER:
+            shrink_to_trial(options, self.subcommand == "fit")
+            options.trainer.default_root_dir = self._cleanup.enter_context(TemporaryDirectory())
         stored = (self._checkpoint or {}).get(RolloutDataModule.__qualname__, {})
         options.data.date = options.data.date or stored.get("date") or date.today().isoformat()
         options.code_folders = folders_in_use(self._code_folders, options.as_dict())
         saved_config = parser.dump(options, skip_unset=False)  # null is a choice too
         self._resumption.check(yaml.safe_load(saved_config))
-        changed = parser.changed(options)
         settle_hardware(options)
         if self.subcommand in ("validate", "test") and not options.data.val_episodes:
             raise UserError(f"data.val_episodes=0 leaves `{self.subcommand}` nothing to play.")
@@ -153,7 +158,8 @@ class RecipeCLI(LightningCLI):
             raise UserError(f"`{self.subcommand}` needs something to play. Set data.env.")
         if self.subcommand in WITHOUT_TRAINER:
             options.trainer.logger = False  # or one would start a run of its own
-        parts, trainer_options = self._assemble()
+        with refusing_exits():
+            parts, trainer_options = self._assemble()
         self.model, self.datamodule = parts.model, parts.data
         max_epochs, folder = trainer_options["max_epochs"], self._resumption.folder
         checking = self.subcommand == "check" and self._runs
@@ -168,7 +174,7 @@ class RecipeCLI(LightningCLI):
             warn_of_idle_options(parts, max_epochs, device, chosen_options(self._given_args, changed))
         if self.subcommand not in WITHOUT_TRAINER or checking:
             steps = [parts.phases, parts.kl, parts.advantages]
-            self.trainer = build_trainer(trainer_options, steps, saved_config, folder)
+            self.trainer = build_trainer(trainer_options, steps, saved_config, folder, is_trial)
         if checking:
             parts.phases.check(self.trainer, parts.model.options.anneal_lr)
         if self.subcommand in WITHOUT_TRAINER:
@@ -214,10 +220,11 @@ class RecipeCLI(LightningCLI):
             options = {
                 name: self.config[subcommand][name] for name in self._subcommand_method_arguments[subcommand]
             }
-            with closing(self.setup):
+            with closing(self.setup), refusing_exits():
                 WITHOUT_TRAINER[subcommand](self.setup, **options)
         elif self._runs:
-            super()._run_subcommand(subcommand)
+            with refusing_exits():
+                super()._run_subcommand(subcommand)
 
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         return {**super()._prepare_subcommand_kwargs(subcommand), "weights_only": True}

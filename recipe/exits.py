@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from envs.errors import UserError, printable
+from envs.errors import UserError, describe_fault, printable
 
 
 class Terminated(KeyboardInterrupt):
@@ -58,6 +58,19 @@ def as_command(with_traceback: bool = False) -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def refusing_exits() -> Iterator[None]:
+    """A user's code that calls `sys.exit()` must not end unfinished work with status 0."""
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code or type(stop) is not SystemExit:
+            raise
+        mistake = UserError(f"The command was ended before its time, by {describe_fault(stop)}.")
+        vars(mistake).update(vars(stop))  # its notes
+        raise mistake from stop
 
 
 def leave(status: int, message: str, cause: BaseException) -> NoReturn:

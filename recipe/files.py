@@ -19,6 +19,10 @@ def replacing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(partial, ignore_errors=True)
         yield partial
+        for weights in partial.glob(
+            "**/*.safetensors"
+        ):  # their library makes them private, whatever the umask
+            weights.chmod(partial.stat().st_mode & 0o666)
         for file in filter(Path.is_file, [partial, *partial.glob("**/*")]):
             with file.open("r+b") as written:
                 os.fsync(written.fileno())

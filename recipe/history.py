@@ -9,23 +9,21 @@ from typing import Any
 from envs.errors import UserError
 from recipe.arguments import flatten, read_config
 from recipe.files import copy_file, write_text
-from recipe.results import Row, metrics_csv
+from recipe.results import Row, comparable, end_of_sft, metrics_csv
 
 CONFIG, METRICS = Path("config.yaml"), Path("metrics.csv")
 LAST, BEST = Path("checkpoints/last.ckpt"), Path("checkpoints/best.ckpt")
 PREVIOUS, SFT = Path("checkpoints/previous.ckpt"), Path("checkpoints/sft.ckpt")
 CREDIT = Path("credit.json")
-DIVERGED = Path("diverged.txt")
+DIVERGED, STOPPED = Path("diverged.txt"), Path("stopped.txt")
 BEST_BY = "val/return"
 
 
 def run_of(checkpoint: Path) -> Path | None:
-    folder = checkpoint.absolute().parent.parent
-    return (
-        folder
-        if checkpoint.absolute().parent.name == LAST.parent.name and (folder / CONFIG).is_file()
-        else None
-    )
+    """A `ModelCheckpoint` that names its files for val/return puts them in a subfolder."""
+    folders = checkpoint.absolute().parents[:3]
+    runs = (folder.parent for folder in folders if folder.name == LAST.parent.name)
+    return next((run for run in runs if (run / CONFIG).is_file()), None)
 
 
 def changed_options(folder: Path, config: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -38,7 +36,11 @@ def changed_options(folder: Path, config: dict[str, Any]) -> dict[str, tuple[Any
         and name not in ("ckpt_path", "code_folders")
         and (name != "data.date" or before[name])
     ]
-    return {name: (before[name], after[name]) for name in shared if before[name] != after[name]}
+    changed = {name: (before[name], after[name]) for name in shared if before[name] != after[name]}
+    for name in before.keys() ^ after.keys():  # null on one side, and a class on the other
+        if (kind := f"{name}.class_path") in before.keys() | after.keys():
+            changed[name] = before.get(kind), after.get(kind)
+    return changed
 
 
 def read_rows(folder: Path) -> list[Row]:
@@ -61,7 +63,7 @@ def episode_files(folder: Path) -> Iterator[tuple[str, int, Path]]:
 
 def best_row(rows: list[Row]) -> Row | None:
     """The earliest of the best validations after training began."""
-    validated = [row for row in rows if row["epoch"] >= 0 and BEST_BY in row]
+    validated = [row for row in comparable(rows) if row["epoch"] >= 0 and BEST_BY in row]
     return max(validated, key=lambda row: row[BEST_BY], default=None)
 
 
@@ -76,8 +78,7 @@ def carry_over(source: Path, folder: Path, last_epoch: int) -> list[Row]:
             copy_file(file, folder / "episodes" / file.name)
     if source != folder and (source / BEST).is_file() and best_row(every_row) in rows:
         copy_file(source / BEST, folder / BEST)
-    ended_sft = max((row["epoch"] for row in every_row if "sft/loss" in row), default=-1)
-    if source != folder and (source / SFT).is_file() and ended_sft <= last_epoch:
+    if source != folder and (source / SFT).is_file() and (end_of_sft(every_row) or 0) <= last_epoch:
         copy_file(source / SFT, folder / SFT)
     write_text(folder / METRICS, metrics_csv(rows))
     return rows

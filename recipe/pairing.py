@@ -8,7 +8,7 @@ from typing import Any
 from envs.clusters import standard_error
 from envs.errors import UserError
 from recipe.intervals import mean_interval
-from recipe.results import Row, milestones
+from recipe.results import Row, comparable, milestones
 
 COMPARISON_FORMAT = 1
 STYLES = {"return": ".3f", "success": ".1%"}
@@ -50,6 +50,8 @@ def gain_over_sft(folder: Path, rows: list[Row]) -> str | None:
     """One sentence, for a run that was validated at the end of SFT and again later."""
     epochs = {label: int(row["epoch"]) for label, row in milestones(rows).items()}
     if epochs.get("after SFT", last := max(epochs.values(), default=0)) == last:
+        return None
+    if all(row["epoch"] > epochs["after SFT"] for row in comparable(rows)):
         return None
     try:
         files = (folder / "episodes" / f"val-{epoch:04d}.jsonl" for epoch in (epochs["after SFT"], last))

@@ -5,25 +5,36 @@ import re
 import traceback
 from abc import ABC
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 import yaml
-from jsonargparse import Namespace, set_parsing_settings
+from jsonargparse import Namespace, get_loader, set_loader, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import RolloutDataModule
 from envs.errors import UserError
-from recipe.arguments import flatten
+from recipe.arguments import flatten, tidied
 from recipe.assemble import SECTIONS
 
 ENV_OPTIONS = ("env", "val_env")
 
 # Or the parser would make a Mixture's members itself, in this process, and never close them.
 set_parsing_settings(instantiate_subclass_spec_in_any=False)
+
+_load_yaml = get_loader("yaml")
+
+
+def _load_value(text: str) -> Any:
+    """jsonargparse reads each text as YAML once more, in which "# is a wall" is a comment, and so null."""
+    value = _load_yaml(text)
+    return text if value is None and text.strip() not in ("null", "Null", "NULL", "~") else value
+
+
+set_loader("yaml", _load_value, exceptions=(yaml.YAMLError,))
 
 # jsonargparse lists every branch of a union type that failed; these lines never hold the cause.
 _NOISE = re.compile(
@@ -63,6 +74,17 @@ class RecipeParser(LightningArgumentParser):
         for name in skipped:
             self.add_subclass_arguments(Environment, f"data.{name}", instantiate=False, fail_untyped=False)
         return added
+
+    def _load_config_parser_mode(self, content: str, *args: Any, **kwargs: Any) -> Namespace:
+        with suppress(yaml.YAMLError):  # jsonargparse reports it
+            content = tidied(content)
+        return super()._load_config_parser_mode(content, *args, **kwargs)
+
+    def format_help(self) -> str:
+        """Our sections come before Lightning's many options, which the usage line would list once more."""
+        self.usage = self.usage or "%(prog)s [--config FILE] [--section.option=VALUE]"
+        self._action_groups.sort(key=lambda group: getattr(group, "dest", None) == "trainer")
+        return super().format_help()
 
     def changed(self, options: Namespace) -> dict[str, Any]:
         """The options that differ from their defaults, by dotted name."""

@@ -11,6 +11,9 @@ from recipe.intervals import Interval, interval_of, pass_at, rate_interval
 
 Row = dict[str, float]
 
+SFT_STEPS_LEFT = "sft/steps_left"
+VALIDATION_CHANGED = "val/changed_after"  # on the last epoch whose figures are of the earlier validation
+
 # Always present, so that a script can rely on them whichever phases ran.
 COLUMNS = [
     "epoch",
@@ -43,12 +46,29 @@ def metrics_csv(rows: list[Row]) -> str:
 def milestones(rows: list[Row]) -> dict[str, Row]:
     """The validations before training, after SFT and at the end."""
     validated = {int(row["epoch"]): row for row in rows if "val/return" in row}
-    last, end_of_sft = (
-        max(validated, default=-1),
-        max((r["epoch"] for r in rows if "sft/loss" in r), default=-1),
-    )
-    labels = {last: f"after epoch {last}", end_of_sft: "after SFT", -1: "before training"}
+    last = max(validated, default=-1)
+    labels = {last: f"after epoch {last}", end_of_sft(rows): "after SFT", -1: "before training"}
     return {labels[epoch]: row for epoch, row in sorted(validated.items()) if epoch in labels}
+
+
+def end_of_sft(rows: list[Row]) -> int | None:
+    """Its last epoch, unless the run has no SFT or is still inside it."""
+    epochs = [int(row["epoch"]) for row in rows if "sft/loss" in row]
+    return None if not epochs or SFT_STEPS_LEFT in rows[-1] else epochs[-1]
+
+
+def comparable(rows: list[Row]) -> list[Row]:
+    """Those since a resume last changed what validation measures."""
+    return rows[max((place + 1 for place, row in enumerate(rows) if VALIDATION_CHANGED in row), default=0) :]
+
+
+def change_of_validation(rows: list[Row]) -> str | None:
+    epochs = [row["epoch"] for row in rows if VALIDATION_CHANGED in row]
+    if not epochs:
+        return None
+    return (
+        f"Validation changed after epoch {epochs[-1]:.0f}, so figures from before and after do not compare."
+    )
 
 
 def figures(row: Row, prefix: str) -> list[str]:

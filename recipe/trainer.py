@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from envs.errors import UserError
 from modules import AdapterDDP
 from recipe.callbacks import Health, Interrupts, Progress, RunFolder
+from recipe.callbacks.standard import StandardCallbacks
 
 TRAINER_DEFAULTS: dict[str, Any] = {
     "default_root_dir": "runs",
@@ -46,7 +47,11 @@ def settle_hardware(options: Any) -> None:
 
 
 def build_trainer(
-    options: dict[str, Any], recipe: list[Callback], saved_config: str, continues: Path | None = None
+    options: dict[str, Any],
+    recipe: list[Callback],
+    saved_config: str,
+    continues: Path | None = None,
+    is_trial: bool = False,
 ) -> Trainer:
     if options["gradient_clip_val"] or options["accumulate_grad_batches"] != 1:
         raise UserError(
@@ -54,10 +59,15 @@ def build_trainer(
             "trainer.accumulate_grad_batches."
         )
     own = options["callbacks"] or []
-    callbacks = [*recipe, Health(), Interrupts(), *(own if isinstance(own, list) else [own])]
+    own = own if isinstance(own, list) else [own]
+    if is_trial:  # they may have a folder of their own
+        own = [callback for callback in own if not isinstance(callback, Checkpoint)]
+    callbacks = [*recipe, Health(), Interrupts(), StandardCallbacks(own), *own]
     if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(Progress())
-    callbacks.append(RunFolder(saved_config, options["enable_checkpointing"] is not False, continues))
+    callbacks.append(
+        RunFolder(saved_config, options["enable_checkpointing"] is not False, continues, is_trial)
+    )
     root = Path(options["default_root_dir"] or TRAINER_DEFAULTS["default_root_dir"]).expanduser()
     options = {**options, "callbacks": callbacks, "enable_checkpointing": True, "default_root_dir": root}
     try:

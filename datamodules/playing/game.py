@@ -1,6 +1,5 @@
 """One episode in progress: the rules of a turn, whoever supplies the replies."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -16,7 +15,8 @@ from datamodules.chat.replies import ReplyFormat
 from datamodules.episode import End, Episode, Turn
 from datamodules.playing.pool import EnvPool
 from datamodules.playing.talk import Talk
-from envs.base import Info, Split, StepResult, checked_reset, checked_step
+from envs.base import Info, Split, StepResult
+from envs.checking import checked_reset, checked_step
 from envs.errors import EnvFault, UserError, describe_fault
 from envs.messages import Message, NoRoom, Request, calls_of, ends_in_results
 
@@ -101,7 +101,7 @@ class Game:
         self._density = (
             rules.reward_density if task.split == "train" or rules.pays_held_out_alike else "per_turn"
         )
-        self._withheld = 0.0
+        self._withheld, self._unanswered = 0.0, ""
         reset = partial(self.env.reset, seed=task.seed, options={"split": task.split})
         self.env_call: Future[Any] = pool.submit(reset)
         self._pending: Callable[[], None] | None = partial(self._after_reset, self.env_call.result)
@@ -130,6 +130,7 @@ class Game:
             cut_in_reasoning=is_cut,
         )
         self.episode.add(turn)
+        self._unanswered = ""
         action, self._refusals = turn.action, 0
         if exchange:
             action = answer = exchange.answer(turn, is_last=len(self.episode.turns) >= rules.max_turns)
@@ -176,8 +177,8 @@ class Game:
         self.env_call = self._pool.submit(partial(self.env.step, action))
         self._pending = partial(self._after_step, self.env_call.result)
 
-    def _hear(self, observation: object) -> None:
-        self.observation = _checked_text(observation)
+    def _hear(self, observation: str) -> None:
+        self.observation = observation
         if isinstance(observation, Request) and not self.talk:
             self.talk = Talk(
                 self.rules.chat, self.rules.system_prompt, getattr(self.env, "system_prompt", "")
@@ -191,9 +192,8 @@ class Game:
     def _after_reset(self, result: Callable[[], tuple[str, Info]]) -> None:
         with self.failing_alone():
             observation, info = checked_reset(result())
-            self.episode.task = str(info.get("task", self.episode.task))
-            self.episode.env = str(info["env"]) if "env" in info else None
-            self.episode.cluster = None if info.get("cluster") is None else str(info["cluster"])
+            self.episode.task = info.get("task", self.episode.task)
+            self.episode.env, self.episode.cluster = info.get("env"), info.get("cluster")
             self._note_metrics(info)
             self.instructions = self.rules.instructions(getattr(self.env, "system_prompt", ""))
             self._hear(observation)
@@ -204,19 +204,18 @@ class Game:
         rules, turns = self.rules, self.episode.turns
         with self.failing_alone():
             observation, reward, terminated, truncated, info = checked_step(result())
-            if reward is None or not math.isfinite(reward):
-                raise EnvFault(f"The reward is {reward}")
             self._note_metrics(info)
             if self._density == "per_turn" and turns:
-                turns[-1].reward += float(reward)
+                turns[-1].reward += reward
             else:
-                self._withheld += float(reward)
+                self._withheld += reward
             if terminated and self._density == "success" and "success" not in info:
                 raise UserError(
                     f"data.reward_density=success needs info['success'] at the end of an episode, and "
                     f"{self._pool.traits().name} gives none."
                 )
-            self.episode.success = bool(info.get("success", False))
+            self.episode.success = info.get("success", False)
+            self._unanswered = observation[: rules.max_observation_chars]
             if not terminated:
                 self._hear(observation)
         if self.over:
@@ -240,7 +239,7 @@ class Game:
             yield
         except UserError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.episode.error = describe_fault(error)[:MAX_ERROR_CHARS]
             self.episode.success = False
             if isinstance(error, EnvFault):
@@ -249,11 +248,8 @@ class Game:
 
     def _note_metrics(self, info: Info) -> None:
         if self.talk and "notice" in info:
-            rank_zero_warn(str(info["notice"]))
-        for name, value in info.get("metrics", {}).items():
-            if not math.isfinite(value):
-                raise EnvFault(f"The metric {name!r} is {value}")
-            self.episode.metrics[str(name)] = float(value)
+            rank_zero_warn(info["notice"])
+        self.episode.metrics |= info.get("metrics", {})
 
     def _next_context(self) -> list[int]:
         """Empty for an observation that is too long even to tokenise."""
@@ -280,7 +276,7 @@ class Game:
         self._finish("truncated")
 
     def _finish(self, end: End) -> None:
-        self.episode.end = end
+        self.episode.end, self.episode.final_observation = end, self._unanswered
         self.over = True
         if self.episode.turns:
             self.episode.turns[-1].reward += (
@@ -292,9 +288,3 @@ class Game:
                 "continued_turns": sum(later),
                 "own_context_turns": len(later) - sum(later),
             }
-
-
-def _checked_text(observation: object) -> str:
-    if not isinstance(observation, str):
-        raise EnvFault(f"The observation must be a string, not {type(observation).__name__}")
-    return observation

@@ -61,7 +61,7 @@ class EnvPool:
                 env = self._make()
             except UserError:
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise UserError(f"The environment could not be created: {describe_fault(error)}") from error
             self._traits = env.describe() if isinstance(env, WorkerEnv) else traits_of(env)
             self._idle.append(env)
@@ -76,7 +76,7 @@ class EnvPool:
         self.traits()
         try:
             return self._idle.pop() if self._idle else self._make()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if self._host:
                 raise
             unmade = _Unmade(describe_fault(error))
@@ -95,7 +95,7 @@ class EnvPool:
             if inspect.isawaitable(result := call()):
                 return begin(result)
             future.set_result(result)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             future.set_exception(error)
         return future
 
@@ -144,5 +144,5 @@ def _close(env: Any) -> None:
     try:
         if hasattr(env, "close"):
             awaited(env.close())
-    except Exception as error:  # a broken environment often cannot close either
+    except (Exception, SystemExit) as error:  # a broken environment often cannot close either
         rank_zero_warn(f"An environment failed to close: {describe_fault(error)!r}")

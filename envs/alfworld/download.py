@@ -10,6 +10,8 @@ from envs.errors import UserError
 
 ARCHIVE = "json_2.1.3_tw-pddl.zip"
 URL = f"https://github.com/alfworld/alfworld/releases/download/0.4.2/{ARCHIVE}"
+# The authors publish no hash. Two other projects record this one.
+SHA256 = "5df77ea759f2211a4106082839ddbbb790f1ba4e7d097ed732cf453f72aa36cf"
 
 
 def fetch_games(cache: Path) -> Path:
@@ -33,8 +35,10 @@ def _unpack(cache: Path, scratch: Path) -> Path:
     try:
         if source == URL:
             archive = Path(pooch.retrieve(URL, None, fname=ARCHIVE, path=scratch, progressbar=True))
+        if (found := pooch.file_hash(str(archive))) != SHA256:
+            raise BadZipFile(f"its SHA-256 is {found}, not {SHA256}")
         with ZipFile(archive) as files:
-            files.extractall(scratch)  # checks each file's CRC
+            files.extractall(scratch)
         if not (scratch / DATA_FOLDER).is_dir():
             raise BadZipFile(f"it holds no {DATA_FOLDER} folder")
     except (OSError, BadZipFile, zlib.error) as error:

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from envs.awaiting import awaited
-from envs.base import Info, StepResult, Traits, checked_reset, checked_step, traits_of
+from envs.base import Info, StepResult, Traits, traits_of
+from envs.checking import READ_INFO, checked_reset, checked_step
 from envs.errors import EnvFault, UserError, describe_fault
 from envs.hosting import memo
 
-# Anything else in `info` stays behind, so it may be large or impossible to pickle.
-SENT_INFO = ("task", "success", "actions", "metrics", "env", "cluster", "notice")
+SENT_INFO = READ_INFO
 
 
 class Dismissed(SystemExit):

@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from envs.base import Info
+from envs.checking import as_number
 from envs.errors import EnvFault, UserError, describe_fault
 
 
@@ -62,21 +63,14 @@ def deadline(seconds: float | None) -> Iterator[None]:
 def outcome_of(returned: Any, who: str) -> tuple[float, Info]:
     """The reward, and an `info` with the success and any other figures."""
     figures = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
-    reward = _number(figures.pop("reward", None))
+    reward = as_number(figures.pop("reward", None))
     if not math.isfinite(reward):
         raise EnvFault(
             f"{who} must return a finite number, or a dict with one as 'reward', not {reprlib.repr(returned)}"
         )
-    success = _number(given := figures.pop("success", reward >= 1))
+    success = as_number(given := figures.pop("success", reward >= 1))
     if success not in (0, 1):
         raise EnvFault(f"{who} gave the success {reprlib.repr(given)}, which is neither true nor false")
-    numbers = {str(name): _number(value) for name, value in figures.items()}
+    numbers = {str(name): as_number(value) for name, value in figures.items()}
     metrics = {name: value for name, value in numbers.items() if math.isfinite(value)}
     return reward, {"success": bool(success), "metrics": metrics}
-
-
-def _number(value: Any) -> float:
-    try:
-        return math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan

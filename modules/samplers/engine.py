@@ -98,6 +98,8 @@ class EngineSampler(PolicySampler):
         try:
             try:
                 self.backbone.save_policy(adapter.folder)
+                for weights in adapter.folder.glob("*.safetensors"):  # a server may run as another user
+                    weights.chmod(adapter.folder.stat().st_mode & 0o666)
             except OSError as error:
                 raise UserError(f"Cannot write the adapter to model.sampler.adapter_dir: {error}") from error
             with self._loaded(adapter):

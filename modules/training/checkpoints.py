@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,15 @@ from envs.errors import UserError
 
 CHECKPOINT_FORMAT = 1
 CRITIC_SHAPE = ("a critic (advantages.estimator)", "model.critic_layers")
+_UNREADABLE = (
+    OSError,
+    RuntimeError,
+    EOFError,
+    LookupError,
+    ValueError,
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+)
 
 
 def check_file(path: Path) -> dict[str, Any]:
@@ -23,9 +33,14 @@ def check_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"ckpt_path={path} is not a file. A run's checkpoint is checkpoints/last.ckpt.")
     try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch writes a checksum for each tensor, and never reads it
+                raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="meta", weights_only=True)
-    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError) as error:
-        raise UserError(f"ckpt_path={path} is damaged, or is not a checkpoint.") from error
+    except _UNREADABLE as error:
+        previous = path.with_name("previous.ckpt")
+        spare = f" The epoch before it is {previous}." * (path.name == "last.ckpt" and previous.is_file())
+        raise UserError(f"ckpt_path={path} is damaged, or is not a checkpoint.{spare}") from error
     check_format(checkpoint if isinstance(checkpoint, dict) else {})
     return checkpoint
 
@@ -82,7 +97,7 @@ def change_critic(checkpoint: dict[str, Any], shape: Mapping[str, Any], own: Map
             if name.startswith(("policy.", "reference."))
         }
         checkpoint["state_dict"] = {**own, **trained}
-        checkpoint["optimizer_states"] = checkpoint["optimizer_states"][:1]
+        del checkpoint.get("optimizer_states", [])[1:]
 
 
 def drop_adapters_outside(checkpoint: dict[str, Any], decoder: str, own: Mapping[str, Tensor]) -> None:

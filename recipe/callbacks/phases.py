@@ -1,5 +1,6 @@
 """Switches between SFT, critic warm-up and RL, and decides when to validate."""
 
+import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -9,7 +10,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from datamodules.checks import require_non_negative, require_positive
 from datamodules.schedule import Schedule
 from envs.errors import UserError
-from recipe.callbacks.access import agent_of
+from recipe.callbacks.access import agent_of, data_of
+from recipe.results import SFT_STEPS_LEFT
+
+SFT_STEPS_DONE = "sft_steps_done"  # in a checkpoint from inside an epoch
 
 
 class Phases(Callback):
@@ -25,6 +29,7 @@ class Phases(Callback):
     def __init__(self, sft_epochs: int = 0, critic_warmup_epochs: int = 0) -> None:
         require_non_negative("phases", sft_epochs=sft_epochs, critic_warmup_epochs=critic_warmup_epochs)
         self.schedule = Schedule(sft_epochs, critic_warmup_epochs)
+        self._steps_done = 0  # of the present epoch
 
     def check(self, trainer: Trainer, anneal_lr: bool) -> None:
         """The Trainer's options, as far as they concern the phases."""
@@ -50,6 +55,26 @@ class Phases(Callback):
     ) -> None:
         if trainer.state.fn == "fit":
             trainer.num_sanity_val_steps = 0  # the validation before training is in the past
+            self._reenter_sft_epoch(trainer, checkpoint)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if agent_of(trainer).phase == "sft" and self._steps_done < trainer.num_training_batches:
+            checkpoint[SFT_STEPS_DONE] = self._steps_done
+
+    def _reenter_sft_epoch(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """Lightning counts an epoch that a limit has cut short as finished."""
+        data, epoch, done = data_of(trainer), checkpoint["epoch"], checkpoint.get(SFT_STEPS_DONE)
+        if done is None or self.schedule.phase_at(epoch) != "sft" or done >= data.sft_steps:
+            return
+        data.steps_taken, loop = (epoch, done), checkpoint["loops"]["fit_loop"]
+        epochs = {"ready": epoch + 1, "started": epoch + 1, "processed": epoch, "completed": epoch}
+        loop["epoch_progress"] = {"total": epochs, "current": epochs}
+        batches = loop["epoch_loop.batch_progress"]
+        total = dict.fromkeys(epochs, batches["total"]["completed"])
+        batches.update(total=total, current=dict.fromkeys(epochs, done), is_last_batch=False)
+        warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
@@ -58,6 +83,7 @@ class Phases(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         agent_of(trainer).enter_phase(self.schedule.phase_at(trainer.current_epoch))
+        self._steps_done = data_of(trainer).steps_before(trainer.current_epoch)
         # Lightning validates at an interval only, so shorten the interval for these epochs.
         due = trainer.current_epoch + 1 in (self.schedule.sft_epochs, trainer.max_epochs)
         trainer.check_val_every_n_epoch = 1 if due else self._validation_interval or trainer.current_epoch + 2
@@ -73,6 +99,16 @@ class Phases(Callback):
             agent.set_learning_rates(agent.options.lr * (end - now) / (end - first))
         else:
             agent.set_learning_rates(agent.options.lr)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._steps_done = batch_idx + 1
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        steps = (self.schedule.sft_epochs - trainer.current_epoch) * trainer.num_training_batches
+        if steps > self._steps_done:
+            agent_of(trainer).metrics.add(SFT_STEPS_LEFT, steps - self._steps_done)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.check_val_every_n_epoch = self._validation_interval

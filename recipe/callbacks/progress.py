@@ -18,7 +18,7 @@ HEADLINE_METRICS = (
     "train/return",
     "train/success",
     "kl/reference",
-    "critic/explained_variance",
+    "critic/explained_return",
     "val/return",
     "val/success",
 )

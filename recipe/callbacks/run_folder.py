@@ -2,7 +2,9 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.episode import Rollout
 from datamodules.episode_file import episode_line
-from datamodules.hooks import RolloutCallback
+from datamodules.hooks import RolloutCallback, rollout_callbacks
 from envs.errors import Diverged, UserError, printable
-from recipe.arguments import flatten, read_config
+from recipe.arguments import flatten
 from recipe.callbacks.access import agent_of, data_of
+from recipe.callbacks.standard import StandardCallbacks
 from recipe.checkpoint_io import WholeCheckpointIO
+from recipe.continuation import Continuation
+from recipe.ending import early_stop, summary
 from recipe.files import copy_file, keep_as, replacing, write_text
 from recipe.history import (
     BEST,
@@ -30,14 +35,13 @@ from recipe.history import (
     METRICS,
     PREVIOUS,
     SFT,
+    STOPPED,
     best_row,
-    carry_over,
-    changed_options,
+    read_rows,
     run_of,
 )
-from recipe.pairing import gain_over_sft
 from recipe.report import write_report
-from recipe.results import Row, evaluation_table, lack_of_signal, metrics_csv, validation_summary
+from recipe.results import SFT_STEPS_LEFT, Row, evaluation_table, metrics_csv
 from recipe.resume import resume_command
 
 
@@ -49,16 +53,24 @@ class RunFolder(RolloutCallback, Checkpoint):
     Args:
         config: The text of `config.yaml`.
         checkpoints: Whether to save `checkpoints/last.ckpt` after each epoch, and `best.ckpt`.
-        continues: A run's folder to go on in, in place of a new one.
+        continues: A run's folder to go on in, in place of a new one. Nothing there changes until an epoch
+            has ended, so a resume that is refused leaves the run as it was.
+        is_trial: The folder is temporary, so no message names it.
     """
 
     def __init__(
-        self, config: str | None = None, checkpoints: bool = True, continues: Path | None = None
+        self,
+        config: str | None = None,
+        checkpoints: bool = True,
+        continues: Path | None = None,
+        is_trial: bool = False,
     ) -> None:
         self.config = config
         self.checkpoints = checkpoints
         self.continues = continues
+        self.is_trial = is_trial
         self.rows: list[Row] = []
+        self._held_back: list[Callable[[], None]] = []
         self._restored_epoch = -1
         self._lock: FileLock | None = None
 
@@ -66,6 +78,8 @@ class RunFolder(RolloutCallback, Checkpoint):
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = WholeCheckpointIO()
         self._restored_epoch = -1
+        if self.continues:
+            _direct_checkpoints(trainer, self.continues)  # before they take up their state
         if not trainer.is_global_zero:
             return
         if self.continues:
@@ -84,9 +98,13 @@ class RunFolder(RolloutCallback, Checkpoint):
             lock.release()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(
+            exception, Diverged | KeyboardInterrupt
+        ):  # the new options were not at fault, or are the run's
+            self._catch_up()
         if self._lock and hasattr(self, "path") and isinstance(exception, Diverged):
             write_text(self.path / DIVERGED, f"{exception}\n")
-        if self._lock and self.config and self.checkpoints and hasattr(self, "path"):
+        if self._lock and self.config and self.checkpoints and hasattr(self, "path") and not self.is_trial:
             diverged = isinstance(exception, Diverged) and (self.path / PREVIOUS).is_file()
             exception.add_note(
                 f"To resume: {resume_command(self.path / PREVIOUS if diverged else self.path)}"
@@ -96,7 +114,7 @@ class RunFolder(RolloutCallback, Checkpoint):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._restored_epoch = checkpoint["epoch"]
+        self._restored_epoch = checkpoint["epoch"] - bool(data_of(trainer).steps_taken)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._create(trainer, "")
@@ -127,7 +145,9 @@ class RunFolder(RolloutCallback, Checkpoint):
     def on_metrics(self, trainer: Trainer, row: Row) -> None:
         self.rows.append(row)
         if trainer.is_global_zero:
-            write_text(self.path / METRICS, metrics_csv(self.rows))
+            self._write(self.path / METRICS, metrics_csv(self.rows))
+        if row["epoch"] >= 0:
+            self._catch_up()
         if trainer.is_global_zero and trainer.state.fn != "fit":
             write_report([self.path], self.path / "report.html")
             print(f"\n{evaluation_table(row, 'test' if trainer.testing else 'val', self._outcomes)}")
@@ -137,70 +157,85 @@ class RunFolder(RolloutCallback, Checkpoint):
         if not self.checkpoints:
             return
         best = best_row(self.rows)
-        is_best = trainer.strategy.broadcast(best is not None and best["epoch"] == trainer.current_epoch)
+        is_whole = (
+            not self.rows[-1].get(SFT_STEPS_LEFT, 0) % trainer.num_training_batches
+        )  # or a resume redoes it
+        is_best = trainer.strategy.broadcast(is_whole and best is self.rows[-1])
         if trainer.is_global_zero and (self.path / LAST).is_file():
             keep_as(
                 self.path / LAST, self.path / PREVIOUS
             )  # only the next epoch shows that this one diverged
-        ends_sft = trainer.current_epoch + 1 == data_of(trainer).schedule.sft_epochs
+        ends_sft = agent_of(trainer).phase == "sft" and SFT_STEPS_LEFT not in self.rows[-1]
         for name in [SFT] * ends_sft + [BEST] * is_best + [LAST]:
             trainer.save_checkpoint(self.path / name, weights_only=False)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
-        with replacing(self.path / "adapter") as partial:
-            agent_of(trainer).save_adapter(partial, data_of(trainer).rules.chat.tokenizer_changes())
+        if self._held_back and data_of(trainer).steps_taken:  # no step was added, so the cut epoch stands
+            self._held_back, self.rows = [], read_rows(self.path)
+        self._catch_up()
+        if stop := early_stop(trainer, self.rows):
+            write_text(self.path / STOPPED, f"{stop}\n")
+        with replacing(self.path / "adapter") as adapter:
+            agent_of(trainer).save_adapter(adapter, data_of(trainer).rules.chat.tokenizer_changes())
         write_report([self.path], self.path / "report.html")
-        print(f"\n{validation_summary(self.rows)}\n")
-        if gain := gain_over_sft(self.path, self.rows):
-            print(f"{gain}\n")
-        if lack := lack_of_signal(self.rows):
-            print(f"{lack}\n")
-        print(f"Report:  {self.path / 'report.html'}\nAdapter: {self.path / 'adapter'}")
+        if self.is_trial:
+            print("\nThe trial ran to its end. trainer.fast_dev_run keeps no run.")
+            return
+        for paragraph in filter(None, (*summary(self.path, self.rows), stop)):
+            print(printable(f"\n{paragraph}"))
+        print(f"\nReport:  {self.path / 'report.html'}\nAdapter: {self.path / 'adapter'}")
 
     def _create(self, trainer: Trainer, suffix: str) -> None:
-        self.rows, path = [], Path()
+        self.rows, self._held_back, path = [], [], Path()
         if trainer.is_global_zero:
             path = self.continues or _new_folder(Path(trainer.default_root_dir), suffix)
-            print(f"Run folder: {path}", flush=True)
+            if not self.is_trial:
+                print(f"Run folder: {path}", flush=True)
             if not suffix:
                 self._hold(path)
                 self._take_up_history(trainer, path)
-                for outdated in (DIVERGED, CREDIT):
-                    (path / outdated).unlink(missing_ok=True)
             if self.config is not None and not self.continues:
+                self._catch_up()
                 write_text(path / CONFIG, self.config)  # last, since this makes it a run that can be resumed
         self.path = trainer.strategy.broadcast(path)
+        _direct_checkpoints(trainer, self.path)
 
     def _take_up_history(self, trainer: Trainer, folder: Path) -> None:
         checkpoint = Path(trainer.ckpt_path) if trainer.ckpt_path else None
         source = self.continues or (checkpoint and run_of(checkpoint))
         if checkpoint:
-            print(f"Resuming after epoch {self._restored_epoch}, from {checkpoint}", flush=True)
+            epoch, steps = self._restored_epoch, data_of(trainer).steps_taken
+            place = f"step {steps[1]} of epoch {epoch + 1}" if steps else f"epoch {epoch}"
+            print(f"Resuming after {place}, from {checkpoint}", flush=True)
         if checkpoint and not source:
             rank_zero_warn(
                 f"{checkpoint} is not in a run's checkpoints/, so the earlier metrics stay behind."
             )
         if source:
-            self.rows = carry_over(
-                source, folder, self._restored_epoch if checkpoint else -2
-            )  # -2 keeps none
-            if self.config is not None:
-                self._record_changes(source, yaml.safe_load(self.config))
+            last_epoch = self._restored_epoch if checkpoint else -2  # which keeps none
+            earlier = Continuation(source, folder, last_epoch, yaml.safe_load(self.config or ""))
+            self.rows = list(earlier.rows)
+            for line in earlier.describe():
+                print(printable(line), flush=True)
+            outdated = (
+                partial((folder / name).unlink, missing_ok=True) for name in (DIVERGED, STOPPED, CREDIT)
+            )
+            self._held_back += [earlier.write, *outdated]
         if checkpoint and checkpoint.is_file() and self.checkpoints and not self.continues:
             copy_file(checkpoint, folder / LAST)
 
-    def _record_changes(self, source: Path, config: dict[str, Any]) -> None:
-        changed = changed_options(source, config)
-        for name, (before, after) in changed.items():
-            print(f"  {name}: {before} -> {after}", flush=True)
-        if self.continues:
-            earlier = source / f"config-before-{self._restored_epoch + 1:04d}.yaml"
-            if changed and not earlier.exists():
-                copy_file(source / CONFIG, earlier)
-            config["ckpt_path"] = read_config(source / CONFIG).get("ckpt_path")  # it must repeat the run
-            write_text(source / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    def _write(self, file: Path, text: str) -> None:
+        if self._held_back:
+            self._held_back.append(partial(write_text, file, text))
+        else:
+            write_text(file, text)
+
+    def _catch_up(self) -> None:
+        writes, self._held_back = self._held_back, []
+        for write in writes:
+            write()
 
     def _hold(self, folder: Path) -> None:
         if self._lock:
@@ -219,7 +254,13 @@ class RunFolder(RolloutCallback, Checkpoint):
             return
         token_ids = data_of(trainer).options.save_token_ids
         lines = (episode_line(episode, epoch, rollout.phase, token_ids) for episode in rollout.episodes)
-        write_text(self.path / "episodes" / f"{name}.jsonl", "".join(lines))
+        self._write(self.path / "episodes" / f"{name}.jsonl", "".join(lines))
+
+
+def _direct_checkpoints(trainer: Trainer, run: Path) -> None:
+    for callback in rollout_callbacks(trainer):
+        if isinstance(callback, StandardCallbacks):
+            callback.save_in(run)
 
 
 def _new_folder(root: Path, suffix: str) -> Path:

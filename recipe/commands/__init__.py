@@ -3,8 +3,7 @@
 import re
 from pkgutil import resolve_name
 
-from jsonargparse import ArgumentParser
-
+DESCRIPTION = "SFT, then Turn-PPO, on one GPU. With --traceback, any command shows where an error arose."
 SUMMARIES = {
     "fit": "Trains: SFT, then RL.",
     "validate": "Plays the validation split, with a checkpoint or with the untrained model.",
@@ -23,7 +22,15 @@ WITHOUT_CONFIG = ("compare", "credit", "report", "serve", "export", "init", "swe
 _TAKE_OPTIONS = ("compare", "credit", "serve")
 
 
+def overview() -> str:
+    commands = (f"  {name:10}{summary}" for name, summary in SUMMARIES.items())
+    usage = "usage: python -m recipe COMMAND [--config FILE] [--section.option=VALUE]"
+    return "\n".join([usage, "", DESCRIPTION, "", *commands, "", "COMMAND --help lists a command's options."])
+
+
 def run_without_config(name: str, args: list[str]) -> None:
+    from jsonargparse import ArgumentParser  # `--help` must not wait for it
+
     command = resolve_name(f"recipe.commands.{name}")
     parser = ArgumentParser(prog=f"python -m recipe {name}", description=SUMMARIES[name])
     command.add_arguments(parser)

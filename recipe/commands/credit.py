@@ -19,6 +19,7 @@ from datamodules.playing.forks import fork
 from datamodules.playing.held_out import distinct_tasks, held_out_task
 from envs.errors import UserError, printable
 from modules import Agent
+from recipe.card import refuse_unusable_card
 from recipe.cli import RecipeCLI, quieten_libraries
 from recipe.commands.setup import Setup, weights_of
 from recipe.files import write_text
@@ -40,6 +41,8 @@ def credit(run: str, episodes: int, forks: int, out: str | None, options: Sequen
     require_positive("credit", episodes=episodes, forks=forks)
     weights, source = weights_of(run), Path(run).expanduser()
     quieten_libraries()
+    if "--trainer.accelerator=cpu" not in options:
+        refuse_unusable_card()
     with closing(RecipeCLI(["check", *weights, *options], run=False).setup) as setup:
         if not setup.agent.has_critic:
             raise UserError(f"{run} was trained without a critic, so it has no values to audit.")

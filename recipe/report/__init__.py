@@ -1,4 +1,4 @@
-"""The report: one offline page of curves and episodes. Python chooses the data, and page.js draws it."""
+"""The report: one offline page of curves and episodes. Python chooses the data, and the scripts draw it."""
 
 import json
 import math
@@ -6,15 +6,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from recipe.arguments import flatten
+from recipe.arguments import read_config
 from recipe.history import CONFIG, CREDIT, read_rows
 from recipe.intervals import interval_of
 from recipe.pairing import gain_over_sft
 from recipe.report.frame import CURVE_POINTS, CURVES, WITH_INTERVALS, phases_of, thinned, write_page
+from recipe.report.heading import evaluated_split, heading
 from recipe.report.sample import sample_episodes
-from recipe.results import Row, figures, milestones
+from recipe.results import Row, change_of_validation, end_of_sft, figures, milestones
 
 # Plotly takes nearly half of the page's 10 MB.
 EPISODE_BYTES = 3_500_000
@@ -33,13 +32,14 @@ def write_report(folders: list[Path], page: Path) -> None:
 def _run(folder: Path, name: str, count: int) -> dict[str, Any]:
     rows = read_rows(folder)
     results = {label: figures(row, "val") for label, row in milestones(rows).items()}
-    for split in ("val", "test") if rows else ():
-        if (folder / "episodes" / f"{split}.jsonl").is_file():  # the folder of a `validate` or a `test`
-            results = {f"{split} split": figures(rows[-1], split)}
+    if rows and (split := evaluated_split(folder)):
+        results = {f"{split} split": figures(rows[-1], split)}
     return {
         "name": name,
         "results": results,
-        "gain": gain_over_sft(folder, rows),
+        "heading": heading(folder, _config(folder), rows),
+        "gain": gain_over_sft(folder, rows) or change_of_validation(rows),
+        "end_of_sft": end_of_sft(rows),
         "credit": _credit(folder, CREDIT_POINTS // count),
         "phases": phases_of(rows),
         "curves": {metric: _curve(rows, metric, CURVE_POINTS // count // len(CURVES)) for metric in CURVES},
@@ -70,12 +70,13 @@ def _curve(rows: list[Row], metric: str, most: int) -> list[list[float]]:
     return points
 
 
+def _config(folder: Path) -> dict[str, Any]:
+    return read_config(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+
+
 def _differences(folders: list[Path]) -> dict[str, list[str]]:
     """The options in which the runs differ."""
-    configs = [
-        flatten(yaml.safe_load((folder / CONFIG).read_bytes()) or {}) if (folder / CONFIG).is_file() else {}
-        for folder in folders
-    ]
+    configs = list(map(_config, folders))
     names = sorted({name for config in configs for name in config} - {"trainer.default_root_dir"})
     table = {name: [str(config.get(name, ""))[:80] for config in configs] for name in names}
     return {name: values for name, values in table.items() if len(set(values)) > 1}

@@ -12,6 +12,7 @@ const CHARTS = {
   "kl/reference": "KL from the reference, nats a turn",
   "policy/entropy": "Entropy, nats a token",
   "policy/clip_fraction": "Clip fraction",
+  "critic/explained_return": "Critic's explained return",
   "critic/explained_variance": "Critic's explained variance",
   "sft/loss": "SFT loss",
   "train/turns": "Turns an episode",

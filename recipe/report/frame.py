@@ -14,17 +14,18 @@ from recipe.results import Row
 Point = TypeVar("Point")
 
 CURVE_POINTS = 15_000
+SCRIPTS = {"page": ("curves", "search", "episode", "viewer", "page"), "study": ("curves", "study")}
 
 WITH_INTERVALS = ("train/return", "val/return", "train/success", "val/success")
 CURVES = (
     *WITH_INTERVALS,
     *("kl/reference", "policy/entropy", "policy/clip_fraction", "critic/explained_variance"),
-    *("sft/loss", "train/turns"),
+    *("critic/explained_return", "sft/loss", "train/turns"),
 )
 
 
 def write_page(page: Path, name: str, data: object, **content: Any) -> None:
-    """From NAME.html and NAME.js. The scripts read `data`."""
+    """From NAME.html and its scripts, which read `data`."""
     own = files("recipe.report")
     template = Environment(loader=PackageLoader("recipe.report", ""), autoescape=True).get_template(
         f"{name}.html"
@@ -33,8 +34,7 @@ def write_page(page: Path, name: str, data: object, **content: Any) -> None:
         **content,
         data=_as_script(data),
         style=own.joinpath("page.css").read_text(encoding="utf-8"),
-        curves=own.joinpath("curves.js").read_text(encoding="utf-8"),
-        script=own.joinpath(f"{name}.js").read_text(encoding="utf-8"),
+        scripts=[own.joinpath(f"{script}.js").read_text(encoding="utf-8") for script in SCRIPTS[name]],
         plotly=files("plotly").joinpath("package_data", "plotly.min.js").read_text(encoding="utf-8"),
     )
     write_text(page, html)

@@ -45,15 +45,15 @@ def sample_episodes(folder: Path, milestones: list[float], budget: int) -> dict[
     used = {(episode["split"], episode["epoch"]) for episode in episodes}
     held = sum(len(starts) for file, starts in lines.items() if file[:2] in used)
     note = f"All {held:,} episodes are here."
-    if len(used) < len(every_file) or len(episodes) < held:
+    if is_sample := len(used) < len(every_file) or len(episodes) < held:
         note = (
             f"A sample of {len(episodes):,} episodes, drawn at random and evenly from the {held:,} in "
             f"{len(used):,} of the run's {len(every_file):,} episode files, spread over its epochs. "
             "Validation files give the same tasks."
         )
-    episodes.sort(key=lambda episode: (-episode["epoch"], episode["line"]))
+    episodes.sort(key=lambda episode: (-episode["epoch"], episode["split"] != "train", episode["line"]))
     clipping = f"Past {MAX_CHARS:,} characters or {MAX_TURNS} turns, the middle is left out."
-    return {"episodes": episodes, "note": f"{note} {clipping}"}
+    return {"episodes": episodes, "is_sample": is_sample, "note": f"{note} {clipping}"}
 
 
 def _spread(files: list[File], milestones: list[float], share: float) -> list[File]:
@@ -127,9 +127,25 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
     ]
     return {
         **{name: row[name] for name in ("phase", "end", "success")},
-        **{name: _clipped(str(row[name])) for name in ("task", "env", "error") if name in row},
+        **{
+            name: _clipped(str(row[name]))
+            for name in ("task", "env", "error", "final_observation")
+            if name in row
+        },
+        **_extremes(row["turns"]),
         "return": _rounded(row["return"]),
         "turns": turns,
+    }
+
+
+def _extremes(turns: list[dict[str, Any]]) -> dict[str, int]:
+    """The numbers of the turns with the most and the least credit, where those differ."""
+    credit = {n: turn["advantage"] for n, turn in enumerate(turns, 1) if turn.get("advantage") is not None}
+    if len(set(credit.values())) < 2:
+        return {}
+    return {
+        "most_credited": max(credit, key=credit.__getitem__),
+        "least_credited": min(credit, key=credit.__getitem__),
     }
 
 

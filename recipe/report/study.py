@@ -11,6 +11,7 @@ from recipe.report.frame import CURVE_POINTS, CURVES, phases_of, thinned, write_
 from recipe.results import Row
 from recipe.study.outcomes import Outcome
 from recipe.study.spec import Options
+from recipe.study.store import LOG
 from recipe.study.summary import Cell, tables, verdict
 
 
@@ -26,10 +27,9 @@ def write_study_report(cells: list[Cell], tests: dict[str, Options], page: Path)
             {"name": cell.name, "phases": phases_of(max(histories, key=len, default=[])), "curves": curves}
         )
     runs = [_listed(outcome, page.parent) for cell in cells for outcome in cell.every_outcome()]
-    name = page.absolute().parent.name
-    write_page(
-        page, "study", data, title=name, tables=tables(cells, tests), verdict=verdict(cells), runs=runs
-    )
+    links = {cell.name: [_listed(outcome, page.parent) for outcome in cell.outcomes] for cell in cells}
+    content = {"tables": tables(cells, tests), "verdict": verdict(cells), "runs": runs, "links": links}
+    write_page(page, "study", data, title=page.absolute().parent.name, **content)
 
 
 def mean_curve(histories: list[list[Row]], metric: str, most: int) -> list[list[float]]:
@@ -47,11 +47,13 @@ def mean_curve(histories: list[list[Row]], metric: str, most: int) -> list[list[
 
 
 def _listed(outcome: Outcome, out: Path) -> dict[str, str]:
-    setting, page = outcome.setting, outcome.run and outcome.run.folder / "report.html"
+    files = [outcome.run.folder / name for name in ("report.html", LOG)] if outcome.run else []
+    page = next(filter(Path.is_file, files), None)
     return {
-        "name": setting.name,
+        "name": outcome.setting.name,
         "seed": str(outcome.seed),
         "status": "collapsed" if outcome.collapsed and outcome.status == "finished" else outcome.status,
         "error": outcome.error or "",
-        "link": quote(Path(os.path.relpath(page, out)).as_posix()) if page and page.is_file() else "",
+        "link": quote(Path(os.path.relpath(page, out)).as_posix()) if page else "",
+        "linked": page.stem if page else "",
     }

@@ -11,10 +11,11 @@ import yaml
 
 from envs.errors import UserError
 from recipe.files import copy_file, replacing
-from recipe.history import CONFIG, DIVERGED, LAST, METRICS, carry_over, read_rows
-from recipe.results import Row
+from recipe.history import CONFIG, DIVERGED, LAST, METRICS, STOPPED, carry_over, read_rows
+from recipe.results import SFT_STEPS_LEFT, Row
 from recipe.study.spec import Options, with_overlays_read
 
+LOG = "log.txt"
 # Options that change neither SFT nor its validations. Any other option gives a run its own SFT.
 AFTER_SFT = (
     *("advantages", "kl", "phases.critic_warmup_epochs", "trainer.max_epochs"),
@@ -52,7 +53,9 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return (self.folder / "adapter").is_dir()
+        """`trainer.max_time` may end a run, but not its SFT, whose score would pass for the whole one's."""
+        last = read_rows(self.folder)[-1:] if (self.folder / STOPPED).is_file() else []
+        return (self.folder / "adapter").is_dir() and not any(SFT_STEPS_LEFT in row for row in last)
 
     @property
     def diverged(self) -> bool:

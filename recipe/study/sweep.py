@@ -12,14 +12,14 @@ from filelock import FileLock, Timeout
 
 from envs.errors import UserError, printable
 from recipe.files import write_text
+from recipe.history import STOPPED
 from recipe.report.study import write_study_report
 from recipe.study.outcomes import Outcome, choose, results_csv
 from recipe.study.processes import Processes
 from recipe.study.spec import Options, Setting, Study, flags
-from recipe.study.store import Resolved, Run, Store
+from recipe.study.store import LOG, Resolved, Run, Store
 from recipe.study.summary import Cell
 
-LOG = "log.txt"
 Job = Callable[[], str | None]  # gives the cause of its failure
 
 
@@ -93,7 +93,8 @@ class Sweep:
                 if run.finished or run.diverged:
                     return None
                 run.create()
-                return self._processes.run(["fit", f"--ckpt_path={run.folder}"], run.folder / LOG)
+                error = self._processes.run(["fit", f"--ckpt_path={run.folder}"], run.folder / LOG)
+                return error or (None if run.finished else _why_unfinished(run))
             if not tries:
                 print(printable(f"Waiting for {run.name}, which another study is running."), flush=True)
         return "stopped"
@@ -101,7 +102,8 @@ class Sweep:
     def _play(self, run: Run, options: Options) -> str | None:
         place = {"trainer.default_root_dir": str(run.test_folder(options)), "trainer.logger": False}
         args = ["test", f"--ckpt_path={run.folder}", *flags(options), *flags(place)]
-        return self._processes.run(args, run.folder / LOG)
+        error = self._processes.run(args, run.folder / LOG)
+        return error or (None if run.test_row(options) else "The test ended with status 0 and no result.")
 
     def _work(self, jobs: dict[str, tuple[Run, str, Job]]) -> None:
         futures: dict[str, Future[tuple[str | None, float]]] = {}
@@ -135,6 +137,12 @@ class Sweep:
             raise
         finally:
             pool.shutdown()
+
+
+def _why_unfinished(run: Run) -> str:
+    if (run.folder / STOPPED).is_file():
+        return (run.folder / STOPPED).read_text(encoding="utf-8").strip()
+    return "It ended with status 0 before it had finished."
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 from functools import partial
@@ -179,3 +180,9 @@ def test_special_tokens_in_a_demonstration_forge_no_turn(tmp_path):
     ids = episode.turns[-1].context_ids + episode.turns[-1].reply_ids
     assert [ids.count(token) for token in rules.chat.tokenizer.encode("<|im_start|><|im_end|>")] == [5, 5]
     assert rules.chat.tokenizer.decode(ids).count(forged) == 5
+
+
+def test_a_compressed_file_is_named_as_one(tmp_path):
+    (tmp_path / "demos.jsonl.gz").write_bytes(gzip.compress(b'{"messages": []}'))
+    with pytest.raises(UserError, match="it is compressed"):
+        read_conversations(tmp_path / "demos.jsonl.gz", 1000)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from urllib.parse import unquote
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -32,7 +33,7 @@ class Hostile(Doors):
     def step(self, action):
         observation, _, over, *_ = super().step(action)
         won = over and len(action) % 2 == 0
-        return observation, float(won), over, False, {"success": won}
+        return observation or "the hall", float(won), over, False, {"success": won}
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,11 @@ def test_an_episode_is_shown_as_its_file_has_it_and_as_text(run, visit):
     colours = set()
     for episode in episodes:
         page.locator("#list button", has_text=episode["task"]).click()
+        credit = [turn["advantage"] for turn in episode["turns"]]
+        for rank, pick in (("most credit", max), ("least credit", min)):
+            label = page.locator("#episode .turn", has_text=rank).locator("small").first.text_content()
+            assert label == f"turn {credit.index(pick(credit)) + 1}: observation"
+        assert page.locator("#episode .ending pre").text_content() == "the hall"
         assert page.locator("#episode h3").text_content() == episode["task"]
         for turn, card in zip(episode["turns"], page.locator("#episode .turn").all(), strict=True):
             assert card.locator(".observation").text_content() == turn["observation"]
@@ -100,6 +106,8 @@ def test_an_episode_is_shown_as_its_file_has_it_and_as_text(run, visit):
 
 def test_the_filters(run, visit):
     page, rows = visit(run.path / "report.html"), run.episodes("train-0002")
+    assert page.locator("#count").text_content() == "60 of 60 episodes"
+    page.select_option("#split", "train")
     assert len(listed(page)) == 16 + 3 * 8
     page.select_option("#epoch", "2")
     assert listed(page) == [row["task"] for row in rows]
@@ -108,7 +116,7 @@ def test_the_filters(run, visit):
     page.select_option("#outcome", "error")
     assert len(listed(page)) == 1 and MARKUP in page.locator("#episode").text_content()
     page.select_option("#outcome", "all")
-    page.fill("#task", rows[3]["task"].upper())
+    page.fill("#search", rows[3]["task"].upper())
     assert listed(page) == [rows[3]["task"]]
     page.select_option("#split", "val")
     assert listed(page) == [] and "No episode matches" in page.locator("#episode").text_content()
@@ -117,11 +125,81 @@ def test_the_filters(run, visit):
 def test_a_task_before_and_after(run, visit):
     page = visit(run.path / "report.html")
     page.select_option("#pair-task", "<b>val-2</b>")
-    for side, file in (("before", "val-start"), ("after", "val-0003")):
+    for side, file in (("before", "val-0000"), ("after", "val-0003")):
         replies = [turn["reply"] for turn in run.episodes(file)[2]["turns"]]
         assert page.locator(f"#{side} .reply").all_text_contents() == replies
+    tops = (
+        [card.bounding_box()["y"] for card in page.locator(f"#{side} .turn").all()]
+        for side in ("before", "after")
+    )
+    assert next(tops) == next(tops)
+    page.select_option("#pair-before", "2")
+    assert page.locator("#pair-after option").all_text_contents() == ["3, RL"]
+    assert "3, RL" not in page.locator("#pair-before option").all_text_contents()
     page.set_viewport_size({"width": 360, "height": 700})
     page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+
+
+def test_it_opens_with_what_was_run_and_what_came_of_it(run, visit, tiny_model, tmp_path):
+    page = visit(run.path / "report.html")
+    facts = ["Hostile", tiny_model, "SFT, then Turn-PPO", "Finished, after 4 epochs."]
+    assert page.locator(".heading dd").all_text_contents() == facts
+    assert "Gain over SFT, paired on 4 validation tasks" in page.text_content(".heading .gain")
+    copy = shutil.copytree(run.path, tmp_path / "copy")
+    (copy / "metrics.csv").write_text(metrics_csv(read_rows(copy)[:1]))
+    for file in (copy / "episodes").glob("*-0*"):
+        file.unlink()
+    main(["report", str(copy)])
+    page = visit(copy / "report.html")
+    assert page.locator(".heading dd").last.text_content() == "Not finished: 0 of 4 epochs are done."
+    assert page.is_visible("#no-pair") and not page.locator("#sides .turn").count()
+
+
+def test_search_finds_what_was_seen_or_done_in_any_split_and_marks_it(run, visit):
+    page = visit(run.path / "report.html")
+    rows = [row for file in (run.path / "episodes").iterdir() for row in run.episodes(file.stem)]
+    texts = [[turn[part] for turn in row["turns"] for part in ("observation", "reply")] for row in rows]
+    for typed, holds, mark in [
+        ("HALL corridor", bool, {"hall", "corridor"}),
+        ('"says left"', lambda own: "says left" in own[0], {"says left"}),
+        ("/^wait$/", lambda own: "wait" in own, {"wait"}),
+        ('corridor -"says left"', lambda own: "says left" not in own[0], {"corridor"}),
+        ("<script>window.ran sign", bool, {"<script>window.ran", "sign"}),
+    ]:
+        page.fill("#search", typed)
+        assert len(listed(page)) == sum(bool(own) and holds(own) for own in texts) > 0
+        assert set(page.locator("#episode mark").all_text_contents()) == mark
+    page.fill("#search", "/(/")
+    assert listed(page) == [] and "regular expression" in page.text_content("#count")
+
+
+def test_a_link_a_reload_and_the_history_all_show_what_was_chosen(run, visit):
+    def view():
+        controls = page.locator("select, input").evaluate_all("all => all.map(one => one.value)")
+        chosen = page.text_content("#list [aria-pressed=true] .task")
+        assert chosen == page.text_content("#episode h3")
+        return controls, chosen, page.text_content("#episode"), page.text_content("#sides")
+
+    page = visit(run.path / "report.html")
+    page.select_option("#split", "val")
+    page.fill("#search", "sign says")
+    page.select_option("#pair-task", "<b>val-1</b>")
+    earlier = view()
+    page.locator("#list button").nth(6).click()
+    page.click("nav >> text=Curves")
+    chosen, link = view(), page.url
+    assert chosen != earlier
+    for move, expected in [(page.reload, chosen), (page.go_back, earlier), (page.go_forward, chosen)]:
+        move()
+        assert view() == expected
+    page.goto("about:blank")
+    page.go_back()
+    assert view() == chosen
+    page.goto("about:blank")
+    page.goto(link)
+    assert view() == chosen
+    page.goto(re.sub("episode=[^&]*", "episode=val.99.1", link))
+    assert "not in this page" in page.text_content("#episode")
 
 
 def test_curves_have_their_bands_and_phases(run, visit):
@@ -147,7 +225,7 @@ def test_several_runs_overlay_an_old_and_an_unfinished_one_among_them(run, visit
         0,
     ]
     assert "grpo" in page.locator("#differences tr", has_text="advantages.estimator").text_content()
-    for index, count in enumerate([40, 40, 8, 0]):
+    for index, count in enumerate([60, 60, 14, 0]):
         page.select_option("#run", str(index))
         assert len(listed(page)) == count
 
@@ -172,6 +250,13 @@ def test_a_run_of_100_000_episodes_gives_a_small_page_that_says_how_it_sampled(r
     )
     assert {"0, RL", "999, RL"} < set(page.locator("#epoch option").all_text_contents())
     assert page.locator("#pair-task option").count() > 20
+    page.select_option("#split", "train")
+    count = int(re.fullmatch(r"([\d,]+) of a sample of .*", page.text_content("#count"))[1].replace(",", ""))
+    reached = len(listed(page))
+    while page.is_enabled("#next"):
+        page.click("#next")
+        reached += len(listed(page))
+    assert reached == count > 400
 
 
 def test_very_long_episodes_leave_room_for_the_latest_credit_and_a_pair(run, tmp_path):
@@ -195,8 +280,13 @@ def test_what_is_no_run_or_is_damaged_is_named(run, tmp_path, capsys):
 
 def test_a_studys_page_has_its_table_and_bands_over_seeds(tmp_path, visit):
     cells = [cell(tmp_path, MARKUP, [1, 2, 3]), cell(tmp_path, "other", [4, None, 6])]
+    reports = [outcome.run.folder / "report.html" for outcome in cells[0].outcomes]
+    for report in reports:
+        report.touch()
     write_study_report(cells, {}, tmp_path / "report.html")
     page = visit(tmp_path / "report.html")
+    links = page.locator(".figures tr").nth(1).locator("a").evaluate_all("all => all.map(a => a.href)")
+    assert [unquote(link) for link in links] == [f"file://{report}" for report in reports]
     first, second = (page.locator(".figures tr").nth(n).locator("th, td").all_text_contents() for n in (1, 2))
     assert (first[0], first[5], second[1:3]) == (MARKUP, "2.000 ± 2.484", ["2 of 3", "1"])
     (band, line, _, other), _ = plotted(page, "Validation return")

@@ -161,10 +161,52 @@ def test_a_stop_leaves_a_whole_checkpoint_no_process_and_the_command(
     assert [row["epoch"] for row in read_rows(folder)] == [-1, 0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("steps", [3, 11])
+@pytest.mark.parametrize("stops", [[3, 3, 7], [4]])
 @pytest.mark.guard
-def test_a_run_that_a_limit_stopped_in_mid_epoch_goes_on(tiny_model, tmp_path, steps):
-    stopped = small_run(tiny_model, tmp_path, {**OPTIONS, "trainer.max_steps": steps})
+def test_an_sft_that_a_limit_cut_short_is_finished_as_if_unbroken(
+    tiny_model, tmp_path, capsys, stops
+):
+    options = OPTIONS | {"data.env": "tests.support.envs.Doors"}  # a stop's validation would draw from Restless
+    unbroken = small_run(tiny_model, tmp_path, options)
+    capsys.readouterr()
+    folder = small_run(tiny_model, tmp_path, {**options, "trainer.max_steps": stops[0]}).path
+    for steps in stops[1:]:
+        Run(["fit", f"--ckpt_path={folder}", f"--trainer.max_steps={steps}"])
+        assert f"{8 - steps} steps of SFT left" in (folder / "stopped.txt").read_text()
+    said = capsys.readouterr().out
+    assert f"with {8 - stops[-1]} steps of SFT left: trainer.max_steps" in said and "after SFT" not in said
+    assert not (folder / "checkpoints" / "sft.ckpt").exists()
+    Run(["fit", f"--ckpt_path={folder}", "--trainer.max_steps=-1"])
+    assert_same_run(folder, unbroken.path)
+    assert state(folder, "sft")[0] == 1 and not (folder / "stopped.txt").exists()
+
+
+@pytest.mark.guard
+def test_a_resume_that_is_refused_leaves_the_run_as_it_was(finished):
+    def files():
+        return {file: file.read_bytes() for file in finished.rglob("[!.]*") if file.is_file()}
+
+    before = files()
+    with pytest.raises(UserError, match="No first prompt leaves room"):
+        Run(["fit", f"--ckpt_path={finished}", "--trainer.max_epochs=7", "--data.max_context_tokens=5"])
+    assert files() == before
+
+
+@pytest.mark.guard
+def test_another_validation_chooses_the_best_afresh_and_keeps_the_old(finished, capsys):
+    best = (finished / "checkpoints" / "best.ckpt").read_bytes()
+    harder = ["--data.val_env=tests.support.envs.Doors", "--data.val_env.delay=99"]  # it never pays
+    Run(["fit", f"--ckpt_path={finished}", "--trainer.max_epochs=7", *harder])
+    said = capsys.readouterr().out
+    assert "data.val_env: None -> tests" in said and "chosen afresh" in said and "Gain over SFT" not in said
+    Run(["fit", f"--ckpt_path={finished}", "--trainer.max_epochs=8"])
+    assert state(finished, "best")[0] == 6
+    assert (finished / "checkpoints" / "best-before-0006.ckpt").read_bytes() == best
+
+
+@pytest.mark.guard
+def test_a_run_that_a_limit_stopped_in_mid_epoch_goes_on(tiny_model, tmp_path):
+    stopped = small_run(tiny_model, tmp_path, {**OPTIONS, "trainer.max_steps": 11})
     assert max(stopped.metric("epoch")) < 5
     resumed = Run(["fit", f"--ckpt_path={stopped.path}", "--trainer.max_steps=-1"])
     assert [row["epoch"] for row in read_rows(resumed.path)] == list(range(-1, 6))
@@ -191,7 +233,7 @@ def test_options_on_the_command_line_win_and_are_recorded(finished, capsys):
 @pytest.mark.guard
 def test_the_best_checkpoint_is_that_of_the_best_validation(finished):
     rows = read_rows(finished)
-    Run(["fit", f"--ckpt_path={finished}", "--trainer.max_epochs=7", "--data.max_turns=1"])  # it earns less
+    Run(["fit", f"--ckpt_path={finished}", "--trainer.max_epochs=7", "--model.lr=9"])  # it earns less
     assert read_rows(finished)[:-1] == rows
     returns = {row["epoch"]: row["val/return"] for row in read_rows(finished)[1:]}
     best = max(returns, key=returns.get)
@@ -313,8 +355,11 @@ def test_a_checkpoint_cannot_run_code_and_a_damaged_one_is_named(finished, tmp_p
     last = finished / "checkpoints" / "last.ckpt"
     whole = last.read_bytes()
     torch.save({**torch.load(last), "extra": Trap(tmp_path / "sprung")}, last)
-    for data in (last.read_bytes(), whole[:1000], b"", b"hello"):
+    weights = max(torch.load(last.with_name("best.ckpt"))["state_dict"].values(), key=torch.numel)
+    best = last.with_name("best.ckpt").read_bytes()
+    zeroed = best.replace(weights.numpy().tobytes()[:64], bytes(64))
+    for data in (last.read_bytes(), zeroed, whole[:1000], b"", b"hello"):
         last.write_bytes(data)
-        with pytest.raises(UserError, match="is damaged, or is not a checkpoint"):
+        with pytest.raises(UserError, match=r"is damaged, or is not a checkpoint.*previous\.ckpt"):
             Run(["fit", f"--ckpt_path={finished}"])
     assert not (tmp_path / "sprung").exists()

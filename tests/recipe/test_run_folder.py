@@ -28,6 +28,7 @@ def test_the_folder_holds_what_the_docs_list(run):
     }
     assert {"adapter/adapter_model.safetensors", "adapter/tokenizer.json"} <= files
     assert all(run.metric(name) for name in COLUMNS)
+    assert len({(run.path / file).stat().st_mode for file in files - {".lock"}}) == 1
 
 
 def test_the_checkpoint_holds_no_base_weight_and_no_code(run):

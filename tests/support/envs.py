@@ -52,6 +52,17 @@ class Script:
         self.closed = True
 
 
+class Chosen(Script):
+    """Its one step is the one that the seed names."""
+
+    def reset(self, seed=None, options=None):
+        self.seed = seed
+        return super().reset(seed, options)
+
+    def step(self, action):
+        return self.steps[self.seed]
+
+
 def going(observation="world", reward=0.0):
     return observation, reward, False, False, {}
 

@@ -1,5 +1,6 @@
 """Finding, splitting and downloading games: nothing here needs the alfworld package."""
 
+import hashlib
 import json
 import shutil
 import sys
@@ -168,10 +169,12 @@ class TestSplits:
 
 class TestDownload:
     @pytest.fixture
-    def archive(self, tmp_path, write_game):
+    def archive(self, tmp_path, write_game, monkeypatch):
         write_game(tmp_path / "source" / "json_2.1.1", "train", 1)
         base = tmp_path / "site" / download.ARCHIVE.removesuffix(".zip")
-        return Path(shutil.make_archive(base, "zip", tmp_path / "source"))
+        archive = Path(shutil.make_archive(base, "zip", tmp_path / "source"))
+        monkeypatch.setattr(download, "SHA256", hashlib.sha256(archive.read_bytes()).hexdigest())
+        return archive
 
     @pytest.fixture
     def requests(self, archive, monkeypatch):
@@ -203,8 +206,12 @@ class TestDownload:
 
     @pytest.mark.parametrize(
         "damage",
-        [lambda data: data[:-40], lambda data: data.replace(b"json_2.1.1", b"json_9.9.9")],
-        ids=["cut short", "another layout"],
+        [
+            lambda data: data[:-40],
+            lambda data: data.replace(b"json_2.1.1", b"json_9.9.9"),
+            lambda data: b"x" + data,
+        ],
+        ids=["cut short", "another layout", "a sound zip with another hash"],
     )
     def test_a_bad_archive_is_not_kept(self, requests, archive, tmp_path, find, damage):
         cache, whole = tmp_path / "cache", archive.read_bytes()

@@ -300,3 +300,13 @@ def test_the_real_command_runs_two_at_a_time_stops_whole_and_goes_on(tmp_path, t
     assert [row["status"] for row in bench.results()] == ["finished"] * 2
     with pytest.raises(ProcessLookupError):
         os.killpg(sweep.pid, 0)
+
+
+def test_a_run_that_ends_unfinished_with_status_0_fails_the_sweep(bench):
+    bench.prepare = lambda args: at_call(Agent, "_step", 1, lambda *_: os._exit(0))
+    [row] = bench.sweep({"phases.sft_epochs": 0}, status=1)
+    assert row["status"] == "failed" and "status 0 before it had finished" in row["error"]
+    bench.prepare = lambda args: None
+    for _ in range(2):  # the second time, its SFT has a checkpoint and no step left to take
+        [row] = bench.sweep({"trainer.max_steps": 2}, status=1)
+        assert "2 steps of SFT left" in row["error"]

@@ -1,0 +1,91 @@
+"""Every value that an environment returns, checked and made plain, in a worker and in process alike."""
+
+import math
+import reprlib
+from collections.abc import Collection, Mapping, Sized
+from typing import Any
+
+from envs.errors import EnvFault
+
+MAX_REWARD = 1e15  # its square, which a variance or a critic's loss takes, must fit float32
+NAMES = ("task", "env", "cluster", "notice")
+# Anything else in `info` is not read, so it may be large or impossible to pickle.
+READ_INFO = (*NAMES, "success", "actions", "metrics")
+
+
+def checked_reset(result: Any) -> tuple[str, dict[str, Any]]:
+    observation, info = _parts(result, "reset", ("observation", "info"))
+    return _text(observation), _info(info)
+
+
+def checked_step(result: Any) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    names = ("observation", "reward", "terminated", "truncated", "info")
+    observation, reward, terminated, truncated, info = _parts(result, "step", names)
+    terminated, truncated = checked_flag(terminated, "terminated"), checked_flag(truncated, "truncated")
+    if terminated and not isinstance(observation, str):
+        observation = ""  # no model reads it
+    return _text(observation), checked_reward(reward), terminated, truncated, _info(info)
+
+
+def as_number(value: Any) -> float:
+    """One number of any library, alone or as an array's only item; else NaN."""
+    try:
+        value = value.item() if hasattr(value, "item") else value
+        return math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return math.nan
+
+
+def checked_reward(value: Any) -> float:
+    if not abs(reward := as_number(value)) <= MAX_REWARD:
+        raise EnvFault(f"The reward is {reprlib.repr(value)}, and must be a number within ±{MAX_REWARD:g}")
+    return reward
+
+
+def checked_flag(value: Any, name: str, only_0_or_1: bool = False) -> bool:
+    """Python would take "False", NaN and [False] for true. None or a regex match means what it does there."""
+    if not isinstance(value, Sized) and not hasattr(value, "__float__"):
+        return bool(value)
+    number = as_number(value)
+    if math.isnan(number) or (only_0_or_1 and number not in (0, 1)):
+        raise EnvFault(f"{name} is {reprlib.repr(value)}, which is neither true nor false")
+    return bool(number)
+
+
+def _parts(result: Any, method: str, names: tuple[str, ...]) -> Any:
+    if (
+        not isinstance(result, tuple | list)
+        or len(result) != len(names)
+        or not isinstance(result[-1], Mapping)
+    ):
+        shape = ", ".join(names)
+        raise EnvFault(f"{method}() must return ({shape}), where info is a dict, not {reprlib.repr(result)}")
+    return result
+
+
+def _text(observation: Any) -> str:
+    if not isinstance(observation, str):
+        raise EnvFault(f"The observation must be a string, not {type(observation).__name__}")
+    return observation
+
+
+def _info(given: Mapping[str, Any]) -> dict[str, Any]:
+    """None counts as left out."""
+    info = {key: value for key, value in given.items() if value is not None or key not in READ_INFO}
+    info |= {name: str(info[name]) for name in NAMES if name in info}
+    if "success" in given:
+        info["success"] = checked_flag(given["success"], "info['success']", only_0_or_1=True)
+    if isinstance(actions := info.pop("actions", None), Collection) and not isinstance(actions, str):
+        info["actions"] = list(map(str, actions))
+    if "metrics" in info:
+        info["metrics"] = _metrics(info["metrics"])
+    return info
+
+
+def _metrics(given: Any) -> dict[str, float]:
+    if not isinstance(given, Mapping):
+        raise EnvFault(f"info['metrics'] must be a dict of numbers, not {reprlib.repr(given)}")
+    for name, value in given.items():
+        if not math.isfinite(as_number(value)):
+            raise EnvFault(f"The metric {name!r} is {reprlib.repr(value)}")
+    return {str(name): as_number(value) for name, value in given.items()}

@@ -1,0 +1,113 @@
+"""Lightning's own callbacks, which know nothing of phases: each is made to fit them, or refused."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_warn
+
+from datamodules.hooks import RolloutCallback
+from envs.errors import UserError
+from recipe.callbacks.access import agent_of, data_of
+from recipe.history import BEST, LAST, PREVIOUS, SFT
+from recipe.results import Row
+
+_AVERAGING = "it copies the whole model, and episodes must be played by the very weights that are trained"
+REFUSED: dict[type[Callback], str] = {
+    callbacks.WeightAveraging: _AVERAGING,
+    callbacks.StochasticWeightAveraging: _AVERAGING,
+    callbacks.GradientAccumulationScheduler: "data.minibatch_size sets how many episodes make a step",
+    callbacks.BatchSizeFinder: "model.micro_batch_tokens=auto finds what fits",
+    callbacks.LearningRateFinder: "an RL loss does not show a good rate. Compare rates with `sweep`",
+    callbacks.BaseFinetuning: "the base stays frozen, and model.lora_targets chooses what is trained",
+    callbacks.ModelPruning: "the three adapters share one base, which must not change",
+    callbacks.SpikeDetection: "a step has two losses, and neither shows progress. See model.stop_kl",
+    callbacks.ThroughputMonitor: "it would not count the rollouts. metrics.csv times each part of an epoch",
+}
+
+
+class StandardCallbacks(RolloutCallback):
+    """Lets `EarlyStopping` and `ModelCheckpoint` judge only figures of the epoch that has just ended."""
+
+    def __init__(self, own: Sequence[Callback]) -> None:
+        for callback in own:
+            for kind in (kind for kind in REFUSED if isinstance(callback, kind)):
+                raise UserError(
+                    f"trainer.callbacks: {type(callback).__name__} cannot work here: {REFUSED[kind]}."
+                )
+        self._monitors = [one for one in own if isinstance(one, EarlyStopping | ModelCheckpoint)]
+        self._row: Row = {}
+        self._seen: set[str] = set()
+        self._savers: list[ModelCheckpoint] = []
+        for monitor in self._monitors:
+            if isinstance(monitor, ModelCheckpoint):
+                self._fit_saver(monitor)
+            else:
+                monitor._check_on_train_epoch_end = True
+            if str(monitor.monitor).endswith(("/return", "/success")) and monitor.mode == "min":
+                rank_zero_warn(
+                    f"{type(monitor).__name__} takes the lowest {monitor.monitor} for the best. Set mode=max."
+                )
+            hook = partial(type(monitor).on_train_epoch_end, monitor)
+            monitor.on_train_epoch_end = partial(self._if_due, monitor, hook)  # type: ignore[method-assign]
+
+    def save_in(self, run: Path) -> None:
+        for saver in self._savers:
+            saver.dirpath = str((run / LAST.parent).resolve())
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for monitor in self._monitors if stage == "fit" else ():
+            name, metric = type(monitor).__name__, str(monitor.monitor)
+            if metric.startswith("val/") and not data_of(trainer).options.val_episodes:
+                raise UserError(f"{name} watches {metric}, and data.val_episodes=0 turns validation off.")
+            if isinstance(monitor, EarlyStopping) and metric.startswith("sft/") and not _is_only_sft(trainer):
+                raise UserError(f"{name} counts only RL epochs, and they have no {metric}.")
+
+    def on_metrics(self, trainer: Trainer, row: Row) -> None:
+        self._row = row
+        self._seen |= row.keys()
+
+    def _fit_saver(self, saver: ModelCheckpoint) -> None:
+        if saver._every_n_train_steps or saver._train_time_interval:
+            raise UserError(
+                f"trainer.callbacks: {type(saver).__name__} can save only between epochs here, since a run "
+                "cannot resume amid an epoch's episodes. Use every_n_epochs."
+            )
+        saver._save_on_train_epoch_end = True  # or it would wait for a validation
+        if saver.dirpath is not None and not getattr(saver, "saves_in_run", False):
+            return
+        if saver.filename in {path.stem for path in (LAST, BEST, PREVIOUS, SFT)}:
+            raise UserError(
+                f"The run writes {saver.filename}.ckpt itself. Give ModelCheckpoint another filename."
+            )
+        vars(saver).update(saves_in_run=True, dirpath=None, save_last=False)
+        if saver.monitor is None and saver.save_top_k == 1:
+            saver.save_top_k = -1  # the latest alone is last.ckpt already
+        self._savers.append(saver)
+
+    def _if_due(
+        self,
+        monitor: EarlyStopping | ModelCheckpoint,
+        hook: Callable[[Trainer, LightningModule], None],
+        trainer: Trainer,
+        pl_module: LightningModule,
+    ) -> None:
+        """Lightning keeps a figure until it is logged again, and would count it in every epoch between."""
+        metric, in_last_phase = monitor.monitor, agent_of(trainer).phase == "rl" or _is_only_sft(trainer)
+        if isinstance(monitor, EarlyStopping) and not in_last_phase:
+            return
+        users_own = {"step", *trainer.callback_metrics} - self._seen
+        if metric is None or metric in self._row or metric in users_own:
+            hook(trainer, pl_module)
+        elif in_last_phase and "val/return" in self._row and getattr(monitor, "strict", True):
+            self._require_logged(type(monitor).__name__, metric)
+
+    def _require_logged(self, watcher: str, metric: str) -> None:
+        if metric not in self._seen and not metric.startswith("sft/"):  # a resume may come after SFT
+            raise UserError(f"{watcher} watches {metric}, which is not among {', '.join(self._row)}.")
+
+
+def _is_only_sft(trainer: Trainer) -> bool:
+    return 0 < (trainer.max_epochs or 0) <= data_of(trainer).schedule.sft_epochs

@@ -1,0 +1,72 @@
+"""What a report opens with: the task, the model, the algorithm, and how far the run has come."""
+
+from pathlib import Path, PurePath
+from typing import Any
+
+from recipe.history import DIVERGED, STOPPED
+from recipe.results import Row
+
+# By estimator, level and objective.
+ALGORITHMS = {
+    ("gae", "turn", "clip"): "Turn-PPO",
+    ("gae", "token", "clip"): "Token-PPO",
+    ("monte_carlo", "turn", "clip"): "Monte Carlo PPO",
+    ("monte_carlo", "turn", "reinforce"): "REINFORCE",
+    ("grpo", "token", "clip"): "GRPO",
+    ("rloo", "turn", "reinforce"): "RLOO",
+    ("gigpo", "token", "clip"): "GiGPO",
+}
+_NAMING_ARGUMENTS = ("train", "catalogue", "games", "tasks", "id", "env_id", "url")
+
+
+def heading(folder: Path, config: dict[str, Any], rows: list[Row]) -> dict[str, str]:
+    """`config` is by dotted name. What it does not say is left out."""
+    facts = {
+        "Task": _task(config),
+        "Model": config.get("model.base_model"),
+        "Algorithm": _algorithm(config),
+        "Status": _status(folder, config, rows),
+    }
+    return {name: str(fact) for name, fact in facts.items() if fact}
+
+
+def evaluated_split(folder: Path) -> str | None:
+    """For the folder of a `validate` or a `test`."""
+    return next(
+        (split for split in ("val", "test") if (folder / "episodes" / f"{split}.jsonl").is_file()), None
+    )
+
+
+def _task(config: dict[str, Any]) -> str | None:
+    if not (kind := config.get("data.env.class_path")):
+        return config.get("data.demos") if isinstance(config.get("data.demos"), str) else None
+    named = (config.get(f"data.env.{name}") for name in _NAMING_ARGUMENTS)
+    return ", ".join(
+        [kind.rpartition(".")[2], *(PurePath(one).name for one in named if isinstance(one, str))]
+    )
+
+
+def _algorithm(config: dict[str, Any]) -> str | None:
+    choices = tuple(
+        str(config.get(name)) for name in ("advantages.estimator", "model.level", "model.objective")
+    )
+    if not config.get("advantages.estimator"):
+        return None
+    sft_epochs = config.get("phases.sft_epochs") or 0
+    if 0 < (config.get("trainer.max_epochs") or 0) <= sft_epochs:
+        return "SFT alone"
+    name = ALGORITHMS.get(choices) or "{} advantages at {} level, with {}".format(*choices)  # type: ignore[arg-type]
+    return f"SFT, then {name}" if sft_epochs else name
+
+
+def _status(folder: Path, config: dict[str, Any], rows: list[Row]) -> str:
+    if split := evaluated_split(folder):
+        player = config.get("ckpt_path") or config.get("model.adapter") or "the untrained model"
+        return f"The {split} split, played by {player}."
+    for file, prefix in ((DIVERGED, "Diverged. "), (STOPPED, "")):
+        if (folder / file).is_file():
+            return prefix + (folder / file).read_text(encoding="utf-8").strip()
+    done, planned = int(rows[-1]["epoch"]) + 1 if rows else 0, max(0, config.get("trainer.max_epochs") or 0)
+    if (folder / "adapter").is_dir() and done >= planned:
+        return f"Finished, after {done} epoch{'s' * (done != 1)}."
+    return f"Not finished: {done}{f' of {planned}' * bool(planned)} epochs are done."
