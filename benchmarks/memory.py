@@ -1,4 +1,4 @@
-"""Turn-PPO's peak memory, estimated and measured. docs/performance.md has the commands."""
+"""Turn-PPO's peak memory, estimated and measured. docs/results.md has the commands."""
 
 import tempfile
 from dataclasses import asdict

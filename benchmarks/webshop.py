@@ -1,4 +1,4 @@
-"""WebShop's speed, memory, expert return and token counts. See docs/webshop.md for the commands."""
+"""WebShop's speed, memory, expert return and token counts. See docs/tasks/webshop.md for the commands."""
 
 import itertools
 import json

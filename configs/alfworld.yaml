@@ -1,4 +1,4 @@
-# SFT, then Turn-PPO, on ALFWorld's official games: for one 12 GB card. docs/alfworld.md has the rules.
+# SFT, then Turn-PPO, on ALFWorld's official games: for one 12 GB card. docs/tasks/alfworld.md has the rules.
 seed_everything: 0
 trainer:
   max_epochs: 103

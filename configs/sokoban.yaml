@@ -1,4 +1,4 @@
-# SFT, then Turn-PPO, on RAGEN's Sokoban: for one 12 GB card. docs/sokoban.md has the rules.
+# SFT, then Turn-PPO, on RAGEN's Sokoban: for one 12 GB card. docs/tasks/sokoban.md has the rules.
 seed_everything: 0
 trainer:
   max_epochs: 103

@@ -1,5 +1,5 @@
 # SFT, then Turn-PPO, on SWE-Gym's moto tasks in their Docker images: for one 12 GB card.
-# docs/swegym.md has the tools, the grading and how to run without Docker.
+# docs/tasks/swegym.md has the tools, the grading and how to run without Docker.
 seed_everything: 0
 trainer:
   max_epochs: 33

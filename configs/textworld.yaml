@@ -1,4 +1,4 @@
-# SFT, then Turn-PPO, on TextWorld's w2-o3-q4: for one 12 GB card. docs/textworld.md has the other levels.
+# SFT, then Turn-PPO, on TextWorld's w2-o3-q4: for one 12 GB card. docs/tasks/textworld.md has the other levels.
 seed_everything: 0
 trainer:
   max_epochs: 43

@@ -1,4 +1,4 @@
-# SFT, then Turn-PPO, on WebShop: for one 12 GB card. docs/recipe.md explains the sizes.
+# SFT, then Turn-PPO, on WebShop: for one 12 GB card. docs/hardware.md explains the sizes.
 seed_everything: 0
 trainer:
   max_epochs: 44

@@ -47,6 +47,7 @@ class Turn:
     cut_in_reasoning: bool = False  # one kind of malformed
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each with a name and arguments
     sees_results: bool = False  # its observation is what tools returned
+    critic_state: Tensor = field(default_factory=_unset)  # for a critic that remembers
 
 
 @dataclass(eq=False)

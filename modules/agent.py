@@ -20,7 +20,6 @@ from envs.errors import UserError
 from modules.algorithm.choices import Algorithm
 from modules.algorithm.credit import Credit
 from modules.blueprint import Blueprint
-from modules.model.critic import ValueHead
 from modules.model.loading import save_tokenizer
 from modules.model.suitability import warn_of_long_context, warn_of_untrained_token
 from modules.options import AgentOptions
@@ -71,6 +70,7 @@ class Agent(LightningModule):
         self._score(rollout)
         epoch_step(trainer, "kl").on_rollout_scored(trainer, rollout)
         self._let_callbacks_amend("on_rollout_scored", rollout)
+        self.learner.remember(rollout.trainable, self.algorithm.credit)
         if advantages := epoch_step(trainer, "advantages", required=False):
             advantages.on_rewards_final(trainer, rollout)
         self._let_callbacks_amend("on_rewards_final", rollout)
@@ -94,7 +94,7 @@ class Agent(LightningModule):
             else:
                 self._step(0, "policy")
             self.metrics.add("policy/steps", not self._policy_stopped)
-        if phase != "sft" and self.has_critic:
+        if phase != "sft" and self.has_critic and not self.options.critic_memory:
             self.learner.fit_critic(batch.episodes)
             self._step(1, "critic")
         self.metrics.add("time/update", time.perf_counter() - started)
@@ -232,12 +232,13 @@ class Agent(LightningModule):
 
     def load_weights(self, device: torch.device) -> None:
         """Load the base and build the adapters. A Trainer calls this itself."""
-        options, width = self.options, self.check_options().hidden_size
+        self.check_options()
+        options = self.options
         base = options.base_model, options.quantization, self.blueprint.start[1].r, self.context_tokens
         limits = options.trust_remote_code, options.sampler_gap_warning, self.ranks, self.parallel_episodes
         self.sampler.prepare(SamplerSetup(*base, *limits))
         self.backbone = backbone = self.blueprint.load(device, self.has_critic)
-        self.value_head = head = ValueHead(width).to(device) if self.has_critic else None
+        self.value_head = head = self.blueprint.value_head().to(device) if self.has_critic else None
         self.sampler.attach(backbone, self.tokenizer)
         self.sizing = Sizing(options, backbone, self.sampler, self.ranks)
         self.stepper = Stepper(backbone, self.metrics, self.ranks)

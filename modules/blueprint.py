@@ -12,6 +12,8 @@ from envs.errors import UserError
 from modules.model import loading
 from modules.model.architecture import path_of
 from modules.model.backbone import Backbone
+from modules.model.critic import Head, ValueHead
+from modules.model.critic_memory import CriticMemory
 from modules.model.suitability import check_vocabulary
 from modules.options import AgentOptions
 from modules.path_check import describe_path, settle_path
@@ -73,6 +75,11 @@ class Blueprint:
         """What a checkpoint must agree with."""
         config, lora = self.config.get_text_config(), self.start[1]
         targets = lora.target_modules
+        critic = (
+            has_critic,
+            self.critic_blocks(has_critic),
+            self._options.critic_memory if has_critic else None,
+        )
         return {
             "architecture": [
                 config.model_type,
@@ -83,7 +90,7 @@ class Blueprint:
             "model.lora_rank": lora.r,
             "model.lora_alpha": lora.lora_alpha,
             "model.lora_targets": targets if isinstance(targets, str) else sorted(targets or ()),
-            **dict(zip(CRITIC_SHAPE, (has_critic, self.critic_blocks(has_critic)), strict=True)),
+            **dict(zip(CRITIC_SHAPE, critic, strict=True)),
             **({"model.optimizer": self._options.optimizer} if training else {}),
         }
 
@@ -91,6 +98,10 @@ class Blueprint:
         path = (backbone.path, backbone.why_plain) if backbone else path_of(self.config)
         quantized = self._options.quantization == "nf4"
         return describe_path(self.config, *path, quantized, self._options.trust_remote_code)
+
+    def value_head(self) -> Head:
+        width, memory = self.config.get_text_config().hidden_size, self._options.critic_memory
+        return CriticMemory(width, memory) if memory else ValueHead(width)
 
     def load(self, device: torch.device, has_critic: bool) -> Backbone:
         options, (start_from, lora) = self._options, self.start

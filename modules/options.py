@@ -13,6 +13,8 @@ from modules.model import loading
 from modules.samplers import LocalSampler, PolicySampler
 from modules.training.stepping import OptimizerName
 
+MAX_CRITIC_MEMORY = 16_384
+
 
 @dataclass
 class AgentOptions:
@@ -60,6 +62,8 @@ class AgentOptions:
         free_gib: The memory that the sampler's cache and the `auto` options may fill. Null is what the card
             has free once the weights are loaded, or had when a resumed run began; on a CPU, about 2.
         check_gradient: Before training, compares the gradient with a loss's change, and stops if they differ.
+        critic_memory: The critic remembers the returns of this many recent turns, and values a turn by those
+            that are like it, in place of being trained. It suits tasks that recur; null trains it.
     """
 
     base_model: str
@@ -94,6 +98,7 @@ class AgentOptions:
     max_skipped_steps: int = 10
     free_gib: float | None = None
     check_gradient: bool = True
+    critic_memory: int | None = None
 
     def __post_init__(self) -> None:
         require_positive(
@@ -101,6 +106,7 @@ class AgentOptions:
             lora_rank=self.lora_rank,
             lora_alpha=self.lora_alpha,
             critic_layers=self.critic_layers,
+            critic_memory=self.critic_memory,
             clip=self.clip,
             value_clip=self.value_clip,
             stop_kl=self.stop_kl,
@@ -113,6 +119,10 @@ class AgentOptions:
         )
         if self.importance_cap is not None and not self.importance_cap >= 1:
             raise UserError(f"model.importance_cap must be 1 or more, not {self.importance_cap}.")
+        if (self.critic_memory or 0) > MAX_CRITIC_MEMORY:
+            raise UserError(
+                f"model.critic_memory is at most {MAX_CRITIC_MEMORY}: its fit takes its square in memory."
+            )
         require_non_negative(
             "model",
             lr=self.lr,
@@ -133,6 +143,7 @@ class AgentOptions:
             self.value_clip,
             self.entropy_coef,
             self.importance_cap,
+            self.critic_memory,
         )
 
     def dequantized_bytes(self, device: torch.device) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from modules.blueprint import Blueprint
 from modules.model.backbone import CRITIC, POLICY, REFERENCE, Backbone
-from modules.model.critic import ValueHead
+from modules.model.critic import Head
 from modules.sizing import Sizing
 from modules.training import checkpoints
 
@@ -19,7 +19,7 @@ class SavedState:
     base_model: str
     blueprint: Blueprint
     backbone: Backbone
-    value_head: ValueHead | None
+    value_head: Head | None
     scaler: torch.amp.GradScaler
     sizing: Sizing
 

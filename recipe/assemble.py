@@ -57,4 +57,10 @@ def assemble(arguments: Mapping[str, Mapping[str, Any]]) -> Assembly:
         parts.phases.schedule.critic_warmup_epochs,
     )
     parts.model.adopt(Algorithm(parts.model.loss_settings, parts.advantages.credit, parts.kl.track, *sizes))
+    memory, data = parts.model.options.critic_memory, parts.data.options
+    if parts.model.has_critic and memory and memory < data.episodes_per_epoch * data.max_turns:
+        raise UserError(
+            f"model.critic_memory={memory} must hold an epoch's turns: data.episodes_per_epoch × "
+            f"data.max_turns is {data.episodes_per_epoch * data.max_turns}."
+        )
     return parts

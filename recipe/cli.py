@@ -36,7 +36,7 @@ from recipe.cpu_overlay import with_cpu_overlays
 from recipe.exits import as_command, refusing_exits, without_traceback_switch
 from recipe.idle_options import chosen_options, warn_of_idle_options
 from recipe.own_code import folders_in_use, make_importable
-from recipe.parser import RecipeParser, arguments_of, own_errors
+from recipe.parser import RecipeParser, arguments_of, own_errors, with_texts_kept
 from recipe.resume import is_typed, resolve_checkpoint
 from recipe.trainer import TRAINER_DEFAULTS, build_trainer, settle_hardware
 from recipe.trial import shrink_to_trial
@@ -120,7 +120,7 @@ class RecipeCLI(LightningCLI):
         parser.add_lightning_class_args(Advantages, "advantages")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(self._args)
+        self.config = parser.parse_args(with_texts_kept(self._args))
         seed = self.config[self.config.subcommand].seed_everything
         if not 0 <= seed < 2**32:
             raise UserError(f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")

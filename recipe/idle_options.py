@@ -86,7 +86,9 @@ def _idle(
     if "final_values" not in estimator.wants:
         yield "advantages.bootstrap_truncated", f"{estimator.label} takes no final values"
     if not algorithm.has_critic:
-        yield "model.critic_lr model.critic_layers", f"{estimator.label} has no critic"
+        yield "model.critic_lr model.critic_layers model.critic_memory", f"{estimator.label} has no critic"
+    if model.critic_memory:
+        yield "model.critic_lr model.value_clip", "with model.critic_memory the critic takes no steps"
     if "clip" not in objective.wants:
         yield "model.clip", f"{objective.label} does not clip"
     if data.passes == 1 and data.minibatch_size >= data.episodes_per_epoch:

@@ -1,6 +1,7 @@
 """The option parser: environments stay uninstantiated, and a mistake is one short message."""
 
 import difflib
+import json
 import re
 import traceback
 from abc import ABC
@@ -80,11 +81,12 @@ class RecipeParser(LightningArgumentParser):
             content = tidied(content)
         return super()._load_config_parser_mode(content, *args, **kwargs)
 
-    def format_help(self) -> str:
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
         """Our sections come before Lightning's many options, which the usage line would list once more."""
         self.usage = self.usage or "%(prog)s [--config FILE] [--section.option=VALUE]"
-        self._action_groups.sort(key=lambda group: getattr(group, "dest", None) == "trainer")
-        return super().format_help()
+        trainer = (self.groups or {}).get("trainer")
+        self._action_groups = sorted(self._action_groups, key=lambda group: group is trainer)
+        return super().format_help(*args, **kwargs)
 
     def changed(self, options: Namespace) -> dict[str, Any]:
         """The options that differ from their defaults, by dotted name."""
@@ -124,6 +126,24 @@ class RecipeParser(LightningArgumentParser):
         typed = (f"{group[1]}." if group else "") + (unknown[1] or unknown[2])
         close = difflib.get_close_matches(typed, known, n=1, cutoff=0.75)
         return f". Did you mean {close[0]}?" if close else ""
+
+
+def with_texts_kept(args: list[str]) -> list[str]:
+    """jsonargparse reads `--data.env.name=[a]` as a list before it knows the type, and passes on "['a']"."""
+    kept = list(args)
+    for place, arg in enumerate(args):
+        found = re.fullmatch(r"(?s)(--data\.(?:val_)?env)\.(?:init_args\.)?(\w+)(?:=(.*))?", arg)
+        if not found or found[2] in ("help", "init_args", "dict_kwargs"):
+            continue
+        text = "".join(args[place + 1 : place + 2]) if found[3] is None else found[3]
+        with suppress(yaml.YAMLError):
+            if isinstance(_load_value(text), list | dict):
+                whole = json.dumps({"init_args": {found[2]: text}})
+                if found[3] is None:
+                    kept[place : place + 2] = found[1], whole
+                else:
+                    kept[place] = f"{found[1]}={whole}"
+    return kept
 
 
 def _fault_on_import(error: BaseException | None) -> str | None:

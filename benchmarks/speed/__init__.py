@@ -1,1 +1,1 @@
-"""One whole iteration of ours against one of TRL's GRPOTrainer. docs/performance.md has the method."""
+"""One whole iteration of ours against one of TRL's GRPOTrainer. docs/results.md has the method."""

@@ -1,6 +1,7 @@
 # PPO as most trainers have it: a value, an advantage and a clipped ratio for each reply token.
 model:
   level: token
+  critic_memory: null
   objective: clip
   loss_divisor: null
 advantages:

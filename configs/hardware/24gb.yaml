@@ -1,5 +1,5 @@
 # For a card of 24 GB, after a task's config. Needs the vllm extra.
-# Sized by estimate: docs/scaling.md has the figures.
+# Sized by estimate: docs/hardware.md has the figures.
 model:
   base_model: Qwen/Qwen2.5-7B-Instruct
   quantization: nf4

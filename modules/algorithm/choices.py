@@ -26,6 +26,7 @@ class LossSettings:
     value_clip: float | None = None
     entropy_coef: float = 0.0
     importance_cap: float | None = None
+    critic_memory: int | None = None
 
     @cached_property
     def function(self) -> Chosen:
@@ -72,6 +73,11 @@ class Algorithm:
                 "episodes. Use one pass, or model.objective=clip."
             )
         if self.has_critic:
+            if self.loss.critic_memory and (self.loss.level == "token" or self.credit.bootstrap_truncated):
+                raise UserError(
+                    "model.critic_memory holds what whole turns really earned. Set it to null for "
+                    "model.level=token or advantages.bootstrap_truncated."
+                )
             return
         if self.group_size < 2 and estimator.function in ESTIMATORS.values():
             raise UserError(

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from modules.model.critic_memory import CriticMemory
+
 
 class ValueHead(nn.Module):
     """A float32 linear map from a hidden state to a value."""
@@ -35,3 +37,6 @@ class ValueHead(nn.Module):
         self.scale.fill_(returns.std(correction=0).clamp(min=1.0))  # a first rollout may have no spread
         self.calibrated.fill_(True)
         return self.offset.item(), self.scale.item()
+
+
+Head = ValueHead | CriticMemory

@@ -17,7 +17,7 @@ from modules.model.backbone import POLICY, Backbone
 from modules.samplers.base import SamplerSetup
 from modules.training.scoring import Scorer
 
-# Gaps are mean absolute differences of a token's log-prob, in nats. docs/scaling.md has measured ones.
+# Gaps are mean absolute differences of a token's log-prob, in nats. docs/reference/card.md has measured ones.
 OTHER_MODEL_GAP = 1.0
 NOISE_GAP = 0.1
 CANARY_EFFECT = 0.75

@@ -20,7 +20,7 @@ from modules.samplers.vllm_http import Connection, Refusal
 
 
 class VLLMServerSampler(EngineSampler):
-    """Samples over HTTP. The trainer needs no vLLM of its own. docs/scaling.md has the server's command.
+    """Samples over HTTP. The trainer needs no vLLM of its own. docs/hardware.md has the server's command.
 
     Args:
         url: The server's address.

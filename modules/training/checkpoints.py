@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from envs.errors import UserError
 
 CHECKPOINT_FORMAT = 1
-CRITIC_SHAPE = ("a critic (advantages.estimator)", "model.critic_layers")
+CRITIC_SHAPE = ("a critic (advantages.estimator)", "model.critic_layers", "model.critic_memory")
 _UNREADABLE = (
     OSError,
     RuntimeError,
@@ -90,7 +90,7 @@ def check_origin(checkpoint: Mapping[str, Any], base_model: str, shape: Mapping[
 def change_critic(checkpoint: dict[str, Any], shape: Mapping[str, Any], own: Mapping[str, Tensor]) -> None:
     """No critic has learnt anything in SFT, so such a checkpoint can take this run's in place of its own."""
     saved = checkpoint.get("shape", shape)
-    if checkpoint["phase"] == "sft" and any(saved[option] != shape[option] for option in CRITIC_SHAPE):
+    if checkpoint["phase"] == "sft" and any(saved.get(option) != shape[option] for option in CRITIC_SHAPE):
         trained = {
             name: weight
             for name, weight in checkpoint["state_dict"].items()

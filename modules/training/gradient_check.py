@@ -28,7 +28,7 @@ _TEXT = (
 )
 TOKENS = 64
 LAST_POSITION = 4096  # near the start of a text, RoPE turns too little for a fault in it to show
-# Of the change. docs/card.md has the figures of right and of wrong gradients.
+# Of the change. docs/reference/card.md has the figures of right and of wrong gradients.
 TOLERANCES = {torch.float32: 0.05, torch.float16: 0.15, torch.bfloat16: 0.25}
 # The loss's change that a step aims at: enough to drown rounding, yet nearly linear.
 CHANGES = {torch.float32: 0.05, torch.float16: 0.4, torch.bfloat16: 1.0}

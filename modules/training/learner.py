@@ -16,6 +16,7 @@ from torch import Tensor
 from datamodules.episode import Episode, Rollout, Turn, turns_of
 from datamodules.ranks import ALONE, Ranks
 from modules.algorithm.choices import LossSettings
+from modules.algorithm.credit import Credit
 from modules.algorithm.objectives import (
     clipped_value_losses,
     importance_weights,
@@ -24,7 +25,8 @@ from modules.algorithm.objectives import (
     value_losses,
 )
 from modules.model.backbone import POLICY, REFERENCE
-from modules.model.critic import ValueHead
+from modules.model.critic import Head
+from modules.model.critic_memory import CriticMemory
 from modules.training.metrics import EpochMetrics
 from modules.training.out_of_memory import retrying
 from modules.training.packing import shared_prefix
@@ -32,7 +34,7 @@ from modules.training.scoring import ScoredReplies, Scorer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_SCORES = ("old_logprobs", "reference_logprobs", "values", "importance_weights")
+_SCORES = ("old_logprobs", "reference_logprobs", "values", "importance_weights", "critic_state")
 
 
 def _within_memory(method: Method) -> Method:
@@ -57,7 +59,7 @@ def _within_memory(method: Method) -> Method:
 @dataclass
 class Learner:
     scorer: Scorer
-    value_head: ValueHead | None
+    value_head: Head | None
     settings: LossSettings
     metrics: EpochMetrics
     backward: Callable[[Tensor], None] = Tensor.backward
@@ -90,7 +92,13 @@ class Learner:
             if self.scores_reference:
                 for turn, logprobs in self._logprobs(REFERENCE, turns, rollout.temperature):
                     turn.reference_logprobs = logprobs
-        if self.value_head is not None:
+        if isinstance(self.value_head, CriticMemory):
+            for packed, states in self.scorer.values(Tensor.float, turns, "turn"):
+                for turn, state, value in zip(
+                    packed, states.cpu(), self.value_head(states).cpu(), strict=True
+                ):
+                    turn.critic_state, turn.values = state.clone(), value[None]
+        elif self.value_head is not None:
             for packed, values in self.scorer.values(self.value_head, turns, self.settings.level):
                 for turn, part in zip(packed, values.cpu().split(self._units(packed)), strict=True):
                     turn.values = part
@@ -117,6 +125,17 @@ class Learner:
         values = self.scorer.state_values(self.value_head, self.ranks.share(list(stopped.values()), len))
         for episode, value in zip(stopped, chain(*self.ranks.exchange(values)), strict=True):
             episode.final_value = value
+
+    def remember(self, episodes: list[Episode], credit: Credit) -> None:
+        """Once the rewards are final, a critic that remembers values each episode by all the others."""
+        if not episodes or not isinstance(self.value_head, CriticMemory):
+            return
+        turns, returns = turns_of(episodes), credit.returns_to_go(episodes, "turn")
+        states, lengths = torch.stack([turn.critic_state for turn in turns]), [len(e.turns) for e in episodes]
+        values = self.value_head.remember(states, returns, lengths)
+        for turn, value in zip(turns, values.split(1), strict=True):
+            turn.values = value
+        self.metrics.mean("critic/loss", value_losses(values, returns))
 
     @_within_memory
     def imitate(self, episodes: list[Episode]) -> None:

@@ -1,7 +1,7 @@
 """Log-probs and values of turns, one pack at a time."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,6 @@ from envs.errors import UserError
 from modules.algorithm.objectives import Level
 from modules.model.attention import Runs, layout_inputs
 from modules.model.backbone import CRITIC, Backbone
-from modules.model.critic import ValueHead
 from modules.training.activations import ActivationRoom
 from modules.training.out_of_memory import WHAT_HELPS
 from modules.training.packing import Pack, Span, pack_spans
@@ -89,14 +88,14 @@ class Scorer:
             yield ScoredReplies(packed, logprobs, entropies)
 
     def values(
-        self, head: ValueHead, turns: Sequence[Turn], level: Level
+        self, head: Callable[[Tensor], Tensor], turns: Sequence[Turn], level: Level
     ) -> Iterator[tuple[list[Turn], Tensor]]:
         """A pack's turns, and their units' values end to end. Each is read just before its unit."""
         spans = [Span(turn.context_ids, 1) if level == "turn" else _reply_span(turn) for turn in turns]
         for members, hidden in self._states(CRITIC, spans):
             yield [turns[member] for member in members], head(hidden)
 
-    def state_values(self, head: ValueHead, contexts: Sequence[list[int]]) -> list[float]:
+    def state_values(self, head: Callable[[Tensor], Tensor], contexts: Sequence[list[int]]) -> list[float]:
         values: dict[int, float] = {}
         for members, hidden in self._states(CRITIC, [Span(context, 1) for context in contexts]):
             values.update(zip(members, head(hidden).tolist(), strict=True))

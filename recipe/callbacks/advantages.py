@@ -14,6 +14,7 @@ from modules.algorithm import estimators
 from modules.algorithm.choices import Algorithm
 from modules.algorithm.credit import Credit, groups_of, step_rewards
 from modules.algorithm.objectives import Level
+from modules.model.critic import ValueHead
 from recipe.callbacks.access import agent_of
 
 __all__ = ["Advantages", "step_rewards"]
@@ -45,7 +46,7 @@ class Advantages(RolloutCallback):
             return
         agent, turns = agent_of(trainer), turns_of(episodes)
         level, head, metrics = agent.loss_settings.level, agent.value_head, agent.metrics
-        if head is not None and not head.calibrated:
+        if isinstance(head, ValueHead) and not head.calibrated:
             offset, scale = head.calibrate(self.credit.returns_to_go(episodes, level))
             for turn in turns:
                 turn.values = offset + scale * turn.values

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from types import MethodType
 
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -50,7 +51,7 @@ class StandardCallbacks(RolloutCallback):
                 rank_zero_warn(
                     f"{type(monitor).__name__} takes the lowest {monitor.monitor} for the best. Set mode=max."
                 )
-            hook = partial(type(monitor).on_train_epoch_end, monitor)
+            hook = MethodType(type(monitor).on_train_epoch_end, monitor)  # unwrapped, if it served before
             monitor.on_train_epoch_end = partial(self._if_due, monitor, hook)  # type: ignore[method-assign]
 
     def save_in(self, run: Path) -> None:

@@ -25,7 +25,9 @@ _TAKE_OPTIONS = ("compare", "credit", "serve")
 def overview() -> str:
     commands = (f"  {name:10}{summary}" for name, summary in SUMMARIES.items())
     usage = "usage: python -m recipe COMMAND [--config FILE] [--section.option=VALUE]"
-    return "\n".join([usage, "", DESCRIPTION, "", *commands, "", "COMMAND --help lists a command's options."])
+    return "\n".join(
+        [usage, "", DESCRIPTION, "", *commands, "", "COMMAND --help lists a command's options.\n"]
+    )
 
 
 def run_without_config(name: str, args: list[str]) -> None:

@@ -59,7 +59,7 @@ class Setting:
 
 @dataclass
 class Study:
-    """The keys of a study's file. docs/studies.md explains each."""
+    """The keys of a study's file. docs/reference/studies.md explains each."""
 
     configs: list[str] = field(default_factory=list)
     options: Options = field(default_factory=dict)

@@ -37,12 +37,18 @@ def test_empty_sections_and_files_are_the_defaults_and_a_duration_is_text(tmp_pa
     assert config["data"]["env"]["init_args"]["size"] == 6
 
 
-@pytest.mark.parametrize("text", ["# is a wall.", "---", "null # and void", "Answer: [yes]", "null"])
+@pytest.mark.parametrize("text", ["# is a wall.", "---", "null # and void", "Answer: yes", "[think]", "null"])
 def test_text_on_the_command_line_stays_that_text_in_the_saved_config_too(tmp_path, capsys, text):
-    options = f"--data.system_prompt={text}", "--data.env=envs.WebShop", f"--data.env.cache_dir={text}"
+    options = (
+        f"--data.system_prompt={text}",
+        "--data.env=envs.WebShop",
+        "--data.env.layout=compact",
+        f"--data.env.cache_dir={text}",
+    )
     _, config = printed_config(capsys, "--model.base_model=x", *options)
     (tmp_path / "saved.yaml").write_text(yaml.safe_dump(config))
     for data in (config["data"], printed_config(capsys, f"--config={tmp_path / 'saved.yaml'}")[1]["data"]):
+        assert data["env"]["init_args"]["layout"] == "compact"
         assert (
             data["system_prompt"]
             == data["env"]["init_args"]["cache_dir"]
@@ -57,7 +63,7 @@ def test_help_imports_nothing_slow_and_puts_our_options_first(capsys):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0 and "sweep" in done.stdout and "recipe.exits" in done.stderr
+    assert done.returncode == 0 and "sweep" in done.stdout and "recipe.commands" in done.stderr
     assert not any(name in done.stderr for name in ("torch", "jsonargparse", "numpy"))
     with pytest.raises(SystemExit):
         main(["fit", "--help"])

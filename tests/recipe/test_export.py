@@ -98,7 +98,7 @@ def test_the_lines_in_the_docs_play_as_the_trainer_did(run, tmp_path, monkeypatc
     )  # it would switch to bfloat16
     main(["export", str(run.path), "--out=agent", f"--merge={merge}"])
     merged, adapter, loop, _ = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.S
+        r"```python\n(.*?)```", (ROOT / "docs" / "reference" / "export.md").read_text(), re.S
     )
     env = Doors()
     exec((merged if merge else adapter) + loop, {"env": env})

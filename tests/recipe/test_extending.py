@@ -103,7 +103,8 @@ def test_a_faulty_function_is_named(tiny_model, tmp_path, option, name, cause):
 @pytest.mark.guard
 def test_the_worked_examples_run_from_any_folder(tmp_path):
     configs = [f"--config={ROOT}/examples/{name}.yaml" for name in ("vault", "extensions")]
-    options = ["--trainer.max_epochs=3", "--data.demos=32", "--data.env_workers=0", "--data.val_episodes=4"]
+    options = ["--trainer.max_epochs=3", "--data.demos=32", "--data.val_episodes=4"]
+    options += ["--data.episodes_per_epoch=32", "--data.env.length=3"]
     run = Run(["fit", *configs, *options, f"--trainer.default_root_dir={tmp_path}"])
     first, second = ([episode["task"] for episode in run.episodes(f"train-000{epoch}")] for epoch in (1, 2))
     assert set(second[:16]) <= set(first) and run.metric("policy/grad_norm")[2] > 0

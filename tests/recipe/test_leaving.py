@@ -37,7 +37,7 @@ def export(tmp_path_factory):
 
 def test_the_documented_lines_get_a_call_under_plain_transformers(export, monkeypatch):
     monkeypatch.chdir(export.parent)
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text())
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "reference" / "export.md").read_text())
     names = {"messages": user("What does a pear cost?"), "tools": TOOLS}
     exec(blocks[0] + blocks[-1], names)
     assert [call["function"] for call in names["message"]["tool_calls"]] == [CALL]

@@ -18,7 +18,9 @@ from tests.support.runs import ROOT, overlay, small_run
 @pytest.mark.guard
 def test_the_example_trains_from_a_file_in_the_working_directory(tmp_path):
     folder = shutil.copytree(ROOT / "examples", tmp_path / "my folder")
-    subprocess.run([sys.executable, "-m", "recipe", "fit", "--config", "vault.yaml"], cwd=folder, check=True)
+    options = ["--trainer.max_epochs=3", "--data.env_workers=4", "--data.parallel_episodes=16"]
+    command = [sys.executable, "-m", "recipe", "fit", "--config", "vault.yaml", *options]
+    subprocess.run(command, cwd=folder, check=True)
     [metrics] = folder.glob("runs/*/metrics.csv")
     first, *_, last = csv.DictReader(metrics.read_text().splitlines())
     assert float(first["val/success"]) < 0.1 and float(last["val/success"]) > 0.5

@@ -163,10 +163,10 @@ def test_a_stop_leaves_a_whole_checkpoint_no_process_and_the_command(
 
 @pytest.mark.parametrize("stops", [[3, 3, 7], [4]])
 @pytest.mark.guard
-def test_an_sft_that_a_limit_cut_short_is_finished_as_if_unbroken(
-    tiny_model, tmp_path, capsys, stops
-):
-    options = OPTIONS | {"data.env": "tests.support.envs.Doors"}  # a stop's validation would draw from Restless
+def test_an_sft_that_a_limit_cut_short_is_finished_as_if_unbroken(tiny_model, tmp_path, capsys, stops):
+    options = OPTIONS | {
+        "data.env": "tests.support.envs.Doors"
+    }  # a stop's validation would draw from Restless
     unbroken = small_run(tiny_model, tmp_path, options)
     capsys.readouterr()
     folder = small_run(tiny_model, tmp_path, {**options, "trainer.max_steps": stops[0]}).path
