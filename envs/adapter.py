@@ -48,6 +48,8 @@ class Adapter(Env):
         if self._return is None:
             raise UserError(f"Call {type(self).__name__}.reset() before step().")
         observation, reward, terminated, truncated, info = self._step(action)
+        if not math.isfinite(as_number(reward)):
+            raise ValueError(f"{self._name} gave the reward {reward}")
         observation, reward, terminated, truncated, _ = checked_step(
             (observation, reward, terminated, truncated, {})
         )

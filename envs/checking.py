@@ -1,8 +1,9 @@
 """Every value that an environment returns, checked and made plain, in a worker and in process alike."""
 
 import math
+import re
 import reprlib
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from envs.errors import EnvFault
@@ -38,13 +39,14 @@ def as_number(value: Any) -> float:
 
 def checked_reward(value: Any) -> float:
     if not abs(reward := as_number(value)) <= MAX_REWARD:
-        raise EnvFault(f"The reward is {reprlib.repr(value)}, and must be a number within ±{MAX_REWARD:g}")
+        too_large = f", beyond ±{MAX_REWARD:g}" * math.isfinite(reward)
+        raise EnvFault(f"The reward is {reprlib.repr(value)}{too_large}")
     return reward
 
 
 def checked_flag(value: Any, name: str, only_0_or_1: bool = False) -> bool:
-    """Python would take "False", NaN and [False] for true. None or a regex match means what it does there."""
-    if not isinstance(value, Sized) and not hasattr(value, "__float__"):
+    """Python would take "False", NaN, [False] and a method that was never called for true."""
+    if value is None or isinstance(value, re.Match):
         return bool(value)
     number = as_number(value)
     if math.isnan(number) or (only_0_or_1 and number not in (0, 1)):

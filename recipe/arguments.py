@@ -10,7 +10,8 @@ import yaml
 from envs.errors import UserError
 
 CONFIG_FLAGS = ("--config", "-c")
-_SECTIONS = ("trainer", "model", "data", "phases", "kl", "advantages", "init_args")
+_SECTIONS = ("trainer", "model", "data", "phases", "kl", "advantages")
+_COMMANDS = ("fit", "validate", "test", "check", "play")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -58,13 +59,18 @@ def tidied(text: str) -> str:
     root = yaml.compose(text, yaml.SafeLoader)
     if root is None or root.tag == f"{_TAG}null":
         return "{}"
-    waiting, seen = [root], set()
+    waiting, tops, seen = [root], [root], set()
     while waiting:
         if id(node := waiting.pop()) in seen:  # an alias
             continue
         seen.add(id(node))
         if isinstance(node, yaml.MappingNode):
-            node.value = [(k, v) for k, v in node.value if k.value not in _SECTIONS or v.tag != f"{_TAG}null"]
+            sections = (
+                "init_args",
+                *(_SECTIONS if node in tops else ()),
+            )  # an environment may have a `model`
+            node.value = [(k, v) for k, v in node.value if k.value not in sections or v.tag != f"{_TAG}null"]
+            tops += [value for key, value in node.value if node is root and key.value in _COMMANDS]
             waiting += [value for _, value in node.value]
         elif isinstance(node, yaml.SequenceNode):
             waiting += node.value

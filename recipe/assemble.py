@@ -28,6 +28,15 @@ class Assembly:
     kl: KL
     advantages: Advantages
 
+    def check_for_training(self, max_epochs: int | None) -> None:
+        self.data.require_an_environment(self.phases.schedule, max_epochs)
+        memory, data = self.model.options.critic_memory, self.data.options
+        if self.model.has_critic and memory and memory < data.episodes_per_epoch * data.max_turns:
+            raise UserError(
+                f"model.critic_memory={memory} must hold an epoch's turns: data.episodes_per_epoch × "
+                f"data.max_turns is {data.episodes_per_epoch * data.max_turns}."
+            )
+
     def go_on_from(
         self, checkpoint: dict[str, Any], fitting: bool, max_epochs: int | None, in_its_folder: bool
     ) -> None:
@@ -57,10 +66,4 @@ def assemble(arguments: Mapping[str, Mapping[str, Any]]) -> Assembly:
         parts.phases.schedule.critic_warmup_epochs,
     )
     parts.model.adopt(Algorithm(parts.model.loss_settings, parts.advantages.credit, parts.kl.track, *sizes))
-    memory, data = parts.model.options.critic_memory, parts.data.options
-    if parts.model.has_critic and memory and memory < data.episodes_per_epoch * data.max_turns:
-        raise UserError(
-            f"model.critic_memory={memory} must hold an epoch's turns: data.episodes_per_epoch × "
-            f"data.max_turns is {data.episodes_per_epoch * data.max_turns}."
-        )
     return parts

@@ -33,7 +33,7 @@ from recipe.commands.check import check
 from recipe.commands.play import play
 from recipe.commands.setup import Setup
 from recipe.cpu_overlay import with_cpu_overlays
-from recipe.exits import as_command, refusing_exits, without_traceback_switch
+from recipe.exits import as_command, without_traceback_switch
 from recipe.idle_options import chosen_options, warn_of_idle_options
 from recipe.own_code import folders_in_use, make_importable
 from recipe.parser import RecipeParser, arguments_of, own_errors, with_texts_kept
@@ -158,19 +158,18 @@ class RecipeCLI(LightningCLI):
             raise UserError(f"`{self.subcommand}` needs something to play. Set data.env.")
         if self.subcommand in WITHOUT_TRAINER:
             options.trainer.logger = False  # or one would start a run of its own
-        with refusing_exits():
-            parts, trainer_options = self._assemble()
+        parts, trainer_options = self._assemble()
         self.model, self.datamodule = parts.model, parts.data
         max_epochs, folder = trainer_options["max_epochs"], self._resumption.folder
         checking = self.subcommand == "check" and self._runs
         if self.subcommand == "fit" or checking:
-            parts.data.require_an_environment(parts.phases.schedule, max_epochs)
+            parts.check_for_training(max_epochs)
         if self._checkpoint:
             parts.go_on_from(self._checkpoint, self.subcommand == "fit", max_epochs, bool(folder))
             parts.data.seed_overrules_checkpoint = is_typed("seed_everything", self._args)
         on_gpu = torch.cuda.is_available() and options.trainer.accelerator != "cpu"
         device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-        if self.subcommand == "fit" or checking:
+        if (self.subcommand == "fit" and not is_trial) or checking:
             warn_of_idle_options(parts, max_epochs, device, chosen_options(self._given_args, changed))
         if self.subcommand not in WITHOUT_TRAINER or checking:
             steps = [parts.phases, parts.kl, parts.advantages]
@@ -220,11 +219,10 @@ class RecipeCLI(LightningCLI):
             options = {
                 name: self.config[subcommand][name] for name in self._subcommand_method_arguments[subcommand]
             }
-            with closing(self.setup), refusing_exits():
+            with closing(self.setup):
                 WITHOUT_TRAINER[subcommand](self.setup, **options)
         elif self._runs:
-            with refusing_exits():
-                super()._run_subcommand(subcommand)
+            super()._run_subcommand(subcommand)
 
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         return {**super()._prepare_subcommand_kwargs(subcommand), "weights_only": True}

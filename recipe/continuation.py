@@ -12,10 +12,11 @@ from recipe.files import copy_file, write_text
 from recipe.history import BEST, CONFIG, METRICS, carry_over, changed_options, read_rows
 from recipe.results import VALIDATION_CHANGED, Row, metrics_csv
 
-# Beside the environment and the temperature, these decide what a validation measures.
+# With the temperature, and data.env where there is no val_env, these decide what a validation measures.
 _VALIDATION_OPTIONS = (
     *("val_episodes", "val_group_size", "max_turns", "max_reply_tokens", "max_context_tokens"),
     *("format_penalty", "context_penalty", "reply_format", "system_prompt", "history_turns"),
+    *("val_env", "stop_strings", "action_tag", "chat_template_kwargs"),
 )
 
 
@@ -36,9 +37,12 @@ class Continuation:
     def changes_validation(self) -> bool:
         if not self.changed:
             return False
-        before, after = _measuring(read_config(self.source / CONFIG)), _measuring(flatten(self.config))
+        before, after = read_config(self.source / CONFIG), flatten(self.config)
+        watched = [*_VALIDATION_OPTIONS, *["env"] * ("data.val_env.class_path" not in after)]
+        prefixes = tuple(f"data.{name}." for name in watched)
+        differs = any(f"{name}.".startswith(prefixes) for name in self.changed)
         validated = any(row["epoch"] <= self.last_epoch and "val/return" in row for row in self._every_row)
-        return validated and any(before.get(name, after[name]) != after[name] for name in after)
+        return validated and (differs or _temperature(after | before) != _temperature(after))
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -80,11 +84,6 @@ class Continuation:
         return self.folder / file.with_stem(f"{file.stem}-before-{self.last_epoch + 1:04d}")
 
 
-def _measuring(options: dict[str, Any]) -> dict[str, Any]:
-    env = "data.val_env." if "data.val_env.class_path" in options else "data.env."
-    temperature = options.get("data.val_temperature")
-    return {
-        "temperature": options.get("data.temperature") if temperature is None else temperature,
-        **{name: options[name] for name in options if name.removeprefix("data.") in _VALIDATION_OPTIONS},
-        **{f"env.{name.removeprefix(env)}": options[name] for name in options if name.startswith(env)},
-    }
+def _temperature(options: dict[str, Any]) -> float | None:
+    own = options.get("data.val_temperature")
+    return options.get("data.temperature") if own is None else own

@@ -12,10 +12,9 @@ from recipe.results import SFT_STEPS_LEFT, Row, change_of_validation, lack_of_si
 def early_stop(trainer: Trainer, rows: list[Row]) -> str | None:
     last = rows[-1] if rows else {"epoch": -1}
     inside_sft = f", with {last[SFT_STEPS_LEFT]:.0f} steps of SFT left" if SFT_STEPS_LEFT in last else ""
-    was_cut = trainer.should_stop and inside_sft
-    if last["epoch"] + 1 == trainer.max_epochs and not was_cut:
+    if last["epoch"] + 1 == trainer.max_epochs and not trainer.should_stop:
         return None
-    return f"Stopped in epoch {last['epoch']:.0f}{inside_sft}: {_cause(trainer)}"
+    return f"Stopped in epoch {max(0, last['epoch']):.0f}{inside_sft}: {_cause(trainer)}"
 
 
 def summary(folder: Path, rows: list[Row]) -> list[str]:

@@ -38,7 +38,8 @@ def as_command(with_traceback: bool = False) -> Iterator[None]:
     handlers = stop_on_signals()
     try:
         try:
-            yield
+            with _refusing_exits():
+                yield
         except (UserError, OSError, KeyboardInterrupt):
             if with_traceback:
                 print(printable(traceback.format_exc()), file=sys.stderr)
@@ -61,12 +62,13 @@ def as_command(with_traceback: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def refusing_exits() -> Iterator[None]:
+def _refusing_exits() -> Iterator[None]:
     """A user's code that calls `sys.exit()` must not end unfinished work with status 0."""
     try:
         yield
     except SystemExit as stop:
-        if stop.code or type(stop) is not SystemExit:
+        after_help = "argparse" in traceback.extract_tb(stop.__traceback__)[-1].filename
+        if stop.code or after_help:
             raise
         mistake = UserError(f"The command was ended before its time, by {describe_fault(stop)}.")
         vars(mistake).update(vars(stop))  # its notes

@@ -37,10 +37,18 @@ def changed_options(folder: Path, config: dict[str, Any]) -> dict[str, tuple[Any
         and (name != "data.date" or before[name])
     ]
     changed = {name: (before[name], after[name]) for name in shared if before[name] != after[name]}
-    for name in before.keys() ^ after.keys():  # null on one side, and a class on the other
-        if (kind := f"{name}.class_path") in before.keys() | after.keys():
+    for name in sorted(before.keys() ^ after.keys()):
+        if (kind := f"{name}.class_path") in before or kind in after:  # and null on the other side
             changed[name] = before.get(kind), after.get(kind)
+        elif _is_inside_a_value(name, before | after):
+            changed[name] = before.get(name), after.get(name)
     return changed
+
+
+def _is_inside_a_value(name: str, options: dict[str, Any]) -> bool:
+    """As a mixture's member is. Such a key is the user's, and never an option that a release has added."""
+    parts = name.split(".")
+    return len(parts) > 2 + (".".join([*parts[:2], "class_path"]) in options)
 
 
 def read_rows(folder: Path) -> list[Row]:

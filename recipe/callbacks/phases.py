@@ -13,7 +13,7 @@ from envs.errors import UserError
 from recipe.callbacks.access import agent_of, data_of
 from recipe.results import SFT_STEPS_LEFT
 
-SFT_STEPS_DONE = "sft_steps_done"  # in a checkpoint from inside an epoch
+SFT_STEPS_DONE = "sft_steps_done"  # and those of a whole epoch, in a checkpoint from inside one
 
 
 class Phases(Callback):
@@ -61,13 +61,15 @@ class Phases(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if agent_of(trainer).phase == "sft" and self._steps_done < trainer.num_training_batches:
-            checkpoint[SFT_STEPS_DONE] = self._steps_done
+            checkpoint[SFT_STEPS_DONE] = self._steps_done, data_of(trainer).sft_steps
 
     def _reenter_sft_epoch(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Lightning counts an epoch that a limit has cut short as finished."""
-        data, epoch, done = data_of(trainer), checkpoint["epoch"], checkpoint.get(SFT_STEPS_DONE)
-        if done is None or self.schedule.phase_at(epoch) != "sft" or done >= data.sft_steps:
+        data, epoch = data_of(trainer), checkpoint["epoch"]
+        if SFT_STEPS_DONE not in checkpoint or self.schedule.phase_at(epoch) != "sft":
             return
+        taken, planned = checkpoint[SFT_STEPS_DONE]
+        done = taken * data.sft_steps // planned  # a resume may change the size of a step
         data.steps_taken, loop = (epoch, done), checkpoint["loops"]["fit_loop"]
         epochs = {"ready": epoch + 1, "started": epoch + 1, "processed": epoch, "completed": epoch}
         loop["epoch_progress"] = {"total": epochs, "current": epochs}

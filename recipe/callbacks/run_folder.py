@@ -71,6 +71,7 @@ class RunFolder(RolloutCallback, Checkpoint):
         self.is_trial = is_trial
         self.rows: list[Row] = []
         self._held_back: list[Callable[[], None]] = []
+        self._earlier: Continuation | None = None
         self._restored_epoch = -1
         self._lock: FileLock | None = None
 
@@ -79,7 +80,8 @@ class RunFolder(RolloutCallback, Checkpoint):
             trainer.strategy.checkpoint_io = WholeCheckpointIO()
         self._restored_epoch = -1
         if self.continues:
-            _direct_checkpoints(trainer, self.continues)  # before they take up their state
+            for standard in _standard_callbacks(trainer):
+                standard.save_in(self.continues)  # before they take up their state
         if not trainer.is_global_zero:
             return
         if self.continues:
@@ -172,8 +174,14 @@ class RunFolder(RolloutCallback, Checkpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
-        if self._held_back and data_of(trainer).steps_taken:  # no step was added, so the cut epoch stands
-            self._held_back, self.rows = [], read_rows(self.path)
+        if self._held_back and self._earlier:  # no epoch was left to run
+            untried = [name for name in self._earlier.changed if not name.startswith("trainer.")]
+            if untried:
+                rank_zero_warn(
+                    f"No epoch was left to train, so the run does not take up {', '.join(untried)}."
+                )
+            if untried or data_of(trainer).steps_taken:
+                self._held_back, self.rows = [], read_rows(self.path)
         self._catch_up()
         if stop := early_stop(trainer, self.rows):
             write_text(self.path / STOPPED, f"{stop}\n")
@@ -188,7 +196,7 @@ class RunFolder(RolloutCallback, Checkpoint):
         print(f"\nReport:  {self.path / 'report.html'}\nAdapter: {self.path / 'adapter'}")
 
     def _create(self, trainer: Trainer, suffix: str) -> None:
-        self.rows, self._held_back, path = [], [], Path()
+        self.rows, self._held_back, self._earlier, path = [], [], None, Path()
         if trainer.is_global_zero:
             path = self.continues or _new_folder(Path(trainer.default_root_dir), suffix)
             if not self.is_trial:
@@ -200,7 +208,11 @@ class RunFolder(RolloutCallback, Checkpoint):
                 self._catch_up()
                 write_text(path / CONFIG, self.config)  # last, since this makes it a run that can be resumed
         self.path = trainer.strategy.broadcast(path)
-        _direct_checkpoints(trainer, self.path)
+        is_afresh = trainer.strategy.broadcast(bool(self._earlier and self._earlier.changes_validation))
+        for standard in _standard_callbacks(trainer):
+            standard.save_in(self.path)
+            if is_afresh:
+                standard.forget_validations()
 
     def _take_up_history(self, trainer: Trainer, folder: Path) -> None:
         checkpoint = Path(trainer.ckpt_path) if trainer.ckpt_path else None
@@ -215,7 +227,9 @@ class RunFolder(RolloutCallback, Checkpoint):
             )
         if source:
             last_epoch = self._restored_epoch if checkpoint else -2  # which keeps none
-            earlier = Continuation(source, folder, last_epoch, yaml.safe_load(self.config or ""))
+            self._earlier = earlier = Continuation(
+                source, folder, last_epoch, yaml.safe_load(self.config or "")
+            )
             self.rows = list(earlier.rows)
             for line in earlier.describe():
                 print(printable(line), flush=True)
@@ -257,10 +271,8 @@ class RunFolder(RolloutCallback, Checkpoint):
         self._write(self.path / "episodes" / f"{name}.jsonl", "".join(lines))
 
 
-def _direct_checkpoints(trainer: Trainer, run: Path) -> None:
-    for callback in rollout_callbacks(trainer):
-        if isinstance(callback, StandardCallbacks):
-            callback.save_in(run)
+def _standard_callbacks(trainer: Trainer) -> list[StandardCallbacks]:
+    return [callback for callback in rollout_callbacks(trainer) if isinstance(callback, StandardCallbacks)]
 
 
 def _new_folder(root: Path, suffix: str) -> Path:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import MethodType
+from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
@@ -41,12 +43,14 @@ class StandardCallbacks(RolloutCallback):
         self._monitors = [one for one in own if isinstance(one, EarlyStopping | ModelCheckpoint)]
         self._row: Row = {}
         self._seen: set[str] = set()
+        self._judged: list[EarlyStopping] = []  # in this epoch
         self._savers: list[ModelCheckpoint] = []
         for monitor in self._monitors:
             if isinstance(monitor, ModelCheckpoint):
                 self._fit_saver(monitor)
             else:
                 monitor._check_on_train_epoch_end = True
+                monitor.load_state_dict = partial(_load_keeping_patience, monitor)  # type: ignore[method-assign]
             if str(monitor.monitor).endswith(("/return", "/success")) and monitor.mode == "min":
                 rank_zero_warn(
                     f"{type(monitor).__name__} takes the lowest {monitor.monitor} for the best. Set mode=max."
@@ -58,6 +62,15 @@ class StandardCallbacks(RolloutCallback):
         for saver in self._savers:
             saver.dirpath = str((run / LAST.parent).resolve())
 
+    def forget_validations(self) -> None:
+        """After a resume that changes what they measure. A saver's earlier files stay."""
+        for monitor in (one for one in self._monitors if str(one.monitor).startswith("val/")):
+            worst = torch.tensor(torch.inf if monitor.mode == "min" else -torch.inf)
+            if isinstance(monitor, EarlyStopping):
+                monitor.best_score, monitor.wait_count = worst, 0
+            else:
+                monitor.best_k_models, monitor.kth_value = {}, worst
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for monitor in self._monitors if stage == "fit" else ():
             name, metric = type(monitor).__name__, str(monitor.monitor)
@@ -65,6 +78,18 @@ class StandardCallbacks(RolloutCallback):
                 raise UserError(f"{name} watches {metric}, and data.val_episodes=0 turns validation off.")
             if isinstance(monitor, EarlyStopping) and metric.startswith("sft/") and not _is_only_sft(trainer):
                 raise UserError(f"{name} counts only RL epochs, and they have no {metric}.")
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Training's figures are judged at the last step, so that a stop comes before the validation."""
+        agent, stoppers = agent_of(trainer), [one for one in self._monitors if isinstance(one, EarlyStopping)]
+        is_due = stoppers and agent.phase == "rl" and batch_idx + 1 == trainer.num_training_batches
+        figures = agent.metrics.compute() if is_due else {}
+        self._judged = [stopper for stopper in stoppers if stopper.monitor in figures]
+        for stopper in self._judged:
+            trainer.callback_metrics[stopper.monitor] = torch.tensor(figures[stopper.monitor])
+            stopper._run_early_stopping_check(trainer)
 
     def on_metrics(self, trainer: Trainer, row: Row) -> None:
         self._row = row
@@ -97,7 +122,11 @@ class StandardCallbacks(RolloutCallback):
     ) -> None:
         """Lightning keeps a figure until it is logged again, and would count it in every epoch between."""
         metric, in_last_phase = monitor.monitor, agent_of(trainer).phase == "rl" or _is_only_sft(trainer)
-        if isinstance(monitor, EarlyStopping) and not in_last_phase:
+        if isinstance(monitor, ModelCheckpoint):
+            monitor._last_global_step_saved = -1  # a critic that remembers warms up without a step
+        elif monitor in self._judged or not (
+            agent_of(trainer).phase == "rl" or str(metric).startswith("sft/")
+        ):
             return
         users_own = {"step", *trainer.callback_metrics} - self._seen
         if metric is None or metric in self._row or metric in users_own:
@@ -108,6 +137,11 @@ class StandardCallbacks(RolloutCallback):
     def _require_logged(self, watcher: str, metric: str) -> None:
         if metric not in self._seen and not metric.startswith("sft/"):  # a resume may come after SFT
             raise UserError(f"{watcher} watches {metric}, which is not among {', '.join(self._row)}.")
+
+
+def _load_keeping_patience(stopper: EarlyStopping, state: dict[str, Any]) -> None:
+    """A resume's options win, and Lightning would take this one from the checkpoint."""
+    type(stopper).load_state_dict(stopper, state | {"patience": stopper.patience})
 
 
 def _is_only_sft(trainer: Trainer) -> bool:

@@ -39,7 +39,9 @@ def sweep(config: str, dry_run: bool, **overrides: Any) -> None:
     shared = {outcome.run.sft.key for outcome in outcomes if outcome.run and outcome.run.sft}
     print(f"Runs: {counts}. Distinct SFTs: {len(shared)}.", flush=True)
     if dry_run:
-        sys.exit(2 if refused else 0)
+        if refused:
+            sys.exit(2)
+        return
     try:
         work.run()
     except KeyboardInterrupt as stop:

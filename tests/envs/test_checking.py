@@ -28,6 +28,7 @@ FAULTS = {
     "info['success'] is 0.1": ("", 1, True, False, {"success": 0.1}),
     "info['success'] is nan": ("", 1, True, False, {"success": math.nan}),
     "info['success'] is [False]": ("", 1, True, False, {"success": [False]}),
+    "info['success'] is <built-in": ("", 1, True, False, {"success": any}),
     "truncated is array(": ("", 1, False, np.array([False, True]), {}),
     "terminated is 'no'": ("", 1, "no", False, {}),
     "The reward is 1e+39": ("", 1e39, True, False, {}),

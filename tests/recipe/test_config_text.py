@@ -15,7 +15,9 @@ from tests.support.runs import ROOT
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("#1:0 e-~'\"\nnul")
 TREES = st.recursive(
-    LEAVES, lambda tree: st.lists(tree) | st.dictionaries(st.text("abc"), tree), max_leaves=8
+    LEAVES,
+    lambda tree: st.lists(tree) | st.dictionaries(st.sampled_from(["a", "model", "kl"]), tree),
+    max_leaves=8,
 )
 
 

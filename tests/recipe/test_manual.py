@@ -53,6 +53,7 @@ def follow(tmp_path, monkeypatch, task_cache):
         match [word.replace("RUN", str(run)) for word in words]:
             case ["cd", folder]:
                 monkeypatch.chdir(folder)
+                monkeypatch.syspath_prepend(Path.cwd())  # as Python does
             case ["python", "-m", "recipe", *args]:
                 main(args)
             case ["python", script]:

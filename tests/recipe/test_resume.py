@@ -20,6 +20,7 @@ from modules import Agent, LocalSampler
 from modules.model.backbone import Backbone
 from recipe.callbacks import KL
 from recipe.cli import main
+from recipe.continuation import Continuation
 from recipe.history import read_rows
 from tests.support.faulty import noted, running
 from tests.support.models import save_tiny_model
@@ -177,8 +178,10 @@ def test_an_sft_that_a_limit_cut_short_is_finished_as_if_unbroken(tiny_model, tm
     assert f"with {8 - stops[-1]} steps of SFT left: trainer.max_steps" in said and "after SFT" not in said
     assert not (folder / "checkpoints" / "sft.ckpt").exists()
     Run(["fit", f"--ckpt_path={folder}", "--trainer.max_steps=-1"])
-    assert_same_run(folder, unbroken.path)
-    assert state(folder, "sft")[0] == 1 and not (folder / "stopped.txt").exists()
+    for name in ("sft", "last"):
+        torch.testing.assert_close(state(folder, name), state(unbroken.path, name), atol=0, rtol=0)
+    assert [row["epoch"] for row in read_rows(folder)] == list(range(-1, 6))
+    assert not (folder / "stopped.txt").exists()
 
 
 @pytest.mark.guard
@@ -363,3 +366,29 @@ def test_a_checkpoint_cannot_run_code_and_a_damaged_one_is_named(finished, tmp_p
         with pytest.raises(UserError, match=r"is damaged, or is not a checkpoint.*previous\.ckpt"):
             Run(["fit", f"--ckpt_path={finished}"])
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.guard
+def test_a_resume_with_nothing_to_train_takes_up_no_untried_option(finished):
+    before = (finished / "config.yaml").read_text()
+    with pytest.warns(match="does not take up data.max_context_tokens"):
+        Run(["fit", f"--ckpt_path={finished}", "--data.max_context_tokens=5"])
+    assert (finished / "config.yaml").read_text() == before and (finished / "checkpoints/best.ckpt").exists()
+
+
+@pytest.mark.guard
+def test_a_cut_sft_goes_on_with_larger_steps(tiny_model, tmp_path):
+    stopped = small_run(tiny_model, tmp_path, {"trainer.max_steps": 3, "trainer.max_epochs": 1})
+    Run(["fit", f"--ckpt_path={stopped.path}", "--trainer.max_steps=-1", "--data.sft_minibatch_size=8"])
+    assert torch.load(stopped.path / "checkpoints/sft.ckpt")["policy_version"] == 3 + 1
+
+
+def test_a_mixtures_members_are_a_change_and_a_newer_option_is_none(tmp_path):
+    def config(member, **more):
+        arguments = {"members": {member: {"class_path": "envs.Sokoban"}}, **more}
+        return {"data": {"env": {"class_path": "envs.Mixture", "init_args": arguments}, **more}}
+
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config("easy")))
+    (tmp_path / "metrics.csv").write_text("epoch,val/return\n0,1\n")
+    assert Continuation(tmp_path, tmp_path, 0, config("hard")).changes_validation
+    assert not Continuation(tmp_path, tmp_path, 0, config("easy", newer=1)).changed

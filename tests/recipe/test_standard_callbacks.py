@@ -11,6 +11,7 @@ import recipe
 from envs import UserError
 from modules import Agent
 from recipe.callbacks.standard import REFUSED
+from tests.recipe.test_cli import refusal
 from tests.support.runs import SMALL_RUN, Run, small_run, small_run_args
 
 pytestmark = pytest.mark.guard
@@ -104,3 +105,31 @@ def test_an_exit_in_a_users_callback_is_no_success(tiny_model, tmp_path, capsys)
         recipe.cli.main(args)
     message = capsys.readouterr().err
     assert stop.value.code == 2 and "before its time" in message and "test_standard_callbacks.py" in message
+
+
+def test_patience_is_not_spent_in_an_sft_run_and_a_resume_may_change_it(fit):
+    def stopper(patience):
+        return {"trainer.callbacks": [callbacks.EarlyStopping("val/return", 9, patience, mode="max")]}
+
+    run = fit(**stopper(1), **{"phases.sft_epochs": 3, "trainer.max_epochs": 3})
+    for patience, last in ((1, 5), (3, 7)):  # RL begins in epoch 4
+        assert (
+            recipe.fit(ckpt_path=run.folder, trainer={"max_epochs": 12}, **stopper(patience)).metrics[-1][
+                "epoch"
+            ]
+            == last
+        )
+
+
+def test_a_stop_on_a_figure_of_training_ends_with_a_validation(fit):
+    stopper = callbacks.EarlyStopping("train/return", 9, patience=1, mode="max")
+    last = fit(stopper, **{"trainer.max_epochs": 12, "trainer.check_val_every_n_epoch": 9}).metrics[-1]
+    assert last["epoch"] == 3 and "val/return" in last
+
+
+def test_an_exit_while_an_environment_is_imported_is_no_success(tiny_model, tmp_path, monkeypatch, capsys):
+    (tmp_path / "keyless.py").write_text("import sys\nsys.exit()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "keyless.py, line 2" in refusal(
+        capsys, small_run_args(tiny_model, tmp_path, {"data.env": "keyless.Env"})
+    )
