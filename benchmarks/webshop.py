@@ -10,14 +10,16 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from jsonargparse import auto_cli
 
 from envs import WebShop
-from envs.base import Split
+from envs.base import FIRST_TEST_SEED, Split
+from envs.webshop.instruction import read_instruction
 
 LAYOUTS: tuple[Literal["official", "compact"], ...] = ("official", "compact")
 RANDOM_SEEDS = 10**12  # beyond every split's size, seeds go evenly round its products
@@ -130,6 +132,35 @@ def tokens(
             print(f"  {name}: {summary(values)}")
 
 
+def baselines(
+    catalogue: str = "builtin", split: Split = "test", goals: int = 500, max_turns: int = 10
+) -> None:
+    """The expert and two scripts, in the compact layout, on the goals that the trainer plays."""
+    env, first = WebShop(catalogue, "compact"), FIRST_TEST_SEED if split == "test" else 0
+
+    def script(instruction: str, chooses: bool) -> list[str]:
+        wanted = read_instruction(instruction).options.values() if chooses else ()
+        return [env.expert(), *(f"click[{label}]" for label in ("1", *wanted, "buy now"))]
+
+    players: dict[str, Callable[[str], Iterable[str]]] = {
+        "the expert": lambda _: iter(env.expert, None),
+        "its search, the first result, buy": partial(script, chooses=False),
+        "the same, with the wanted options": partial(script, chooses=True),
+    }
+    for name, actions in players.items():
+        rewards: dict[str, float] = {}
+        for seed in range(first, first + 99 * goals):  # seeds may repeat a goal
+            if len(rewards) == goals:
+                break
+            instruction, info = env.reset(seed=seed, options={"split": split})
+            for action in itertools.islice(actions(instruction), max_turns):
+                _, rewards[info["task"]], bought, _, _ = env.step(action)
+                if bought:
+                    break
+        mean, success = statistics.mean(rewards.values()), list(rewards.values()).count(1) / len(rewards)
+        print(f"{name}: return {mean:.3f}, success {success:.1%}, {len(rewards)} goals")
+
+
 def page_type(observation: str) -> str:
     if "(Total results: " in observation or observation.startswith("[1]"):
         return "results page"
@@ -144,4 +175,4 @@ def summary(values: list[int]) -> str:
 
 
 if __name__ == "__main__":
-    auto_cli([speed, scale, expert, tokens], as_positional=False)
+    auto_cli([speed, scale, expert, baselines, tokens], as_positional=False)
