@@ -1,9 +1,9 @@
 # SmolLM2-135M on WebShop, on a CPU. docs/results.md has the command and the figures.
 seed_everything: 0
 trainer:
-  max_epochs: 28
+  max_epochs: 18
   max_time: "00:01:55:00"
-  check_val_every_n_epoch: 28
+  check_val_every_n_epoch: 18
   num_sanity_val_steps: 0
 model:
   base_model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -12,6 +12,7 @@ model:
   anneal_lr: true
   critic_layers: 12
   critic_memory: 4096
+  skip_flat_groups: true
 data:
   env:
     class_path: envs.WebShop
@@ -20,15 +21,14 @@ data:
       layout: compact
   demos: 96
   sft_minibatch_size: 2
-  episodes_per_epoch: 64
+  episodes_per_epoch: 96
   group_size: 2
-  minibatch_size: 16
-  val_episodes: 192
+  minibatch_size: 24
+  val_episodes: 96
   parallel_episodes: 96
   max_turns: 10
   max_reply_tokens: 48
   max_context_tokens: 1536
-  temperature: 0.8
   val_temperature: 0
 phases:
   sft_epochs: 4

@@ -106,10 +106,14 @@ class Rollout:
     kl_loss_coef: float = 0.0
     split: Split = "train"
     played_by_reference: bool = False  # the policy had not moved from it; known once the rollout is scored
+    skipped: set[Episode] = field(default_factory=set)  # by the policy's update, and not by the critic's
 
     @property
     def trainable(self) -> list[Episode]:
         return [episode for episode in self.episodes if episode.trainable]
+
+    def for_policy(self, episodes: list[Episode]) -> list[Episode]:
+        return [episode for episode in episodes if episode not in self.skipped]
 
     def fail_unpaid_episodes(self) -> bool:
         """A callback's reward is held to the same rule as an environment's. Returns whether any broke it."""

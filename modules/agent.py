@@ -52,7 +52,7 @@ class Agent(LightningModule):
         self.options = AgentOptions(*args, **kwargs)
         self.blueprint = Blueprint(self.options)
         self.loss_settings = self.options.loss_settings()
-        self.adopt(Algorithm(self.loss_settings))
+        self.adopt(Algorithm(self.loss_settings, group_size=2))  # until the other parts are known
         self.metrics, self.ranks = EpochMetrics(), ALONE
         self.phase: Phase | None = (
             None  # in which the weights last trained; the schedule says what comes next
@@ -74,6 +74,8 @@ class Agent(LightningModule):
         if advantages := epoch_step(trainer, "advantages", required=False):
             advantages.on_rewards_final(trainer, rollout)
         self._let_callbacks_amend("on_rewards_final", rollout)
+        if self.options.skip_flat_groups and rollout.phase == "rl":
+            self.learner.skip_flat_groups(rollout, self.sampler.matches_trainer)
         self.metrics.episodes("train", rollout.episodes)
         self.metrics.add("time/rollout", rollout.seconds)
         self.metrics.add("time/score", time.perf_counter() - started)
@@ -86,7 +88,7 @@ class Agent(LightningModule):
         if phase == "sft":
             self.learner.imitate(batch.episodes)
             self._step(0, "sft")
-        if phase == "rl" and not self._policy_stopped:
+        if phase == "rl" and not self._policy_stopped and batch.rollout.for_policy(batch.episodes):
             drift = self.learner.improve_policy(batch.episodes, batch.rollout)
             self._policy_stopped = self.options.stop_kl is not None and drift > self.options.stop_kl
             if self._policy_stopped:

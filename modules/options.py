@@ -64,6 +64,8 @@ class AgentOptions:
         check_gradient: Before training, compares the gradient with a loss's change, and stops if they differ.
         critic_memory: The critic remembers the returns of this many recent turns, and values a turn by those
             that are like it, in place of being trained. It suits tasks that recur; null trains it.
+        skip_flat_groups: Leaves a group whose returns are all equal out of the policy's update, which saves
+            its time. The critic still learns from it.
     """
 
     base_model: str
@@ -99,6 +101,7 @@ class AgentOptions:
     free_gib: float | None = None
     check_gradient: bool = True
     critic_memory: int | None = None
+    skip_flat_groups: bool = False
 
     def __post_init__(self) -> None:
         require_positive(
@@ -144,6 +147,7 @@ class AgentOptions:
             self.entropy_coef,
             self.importance_cap,
             self.critic_memory,
+            self.skip_flat_groups,
         )
 
     def dequantized_bytes(self, device: torch.device) -> int:

@@ -16,7 +16,7 @@ from recipe.commands.init import shipped_configs
 
 _POLICY_IN_RL = (
     "model.lr model.anneal_lr model.objective model.clip model.entropy_coef model.stop_kl model.loss_divisor "
-    "model.importance_cap kl.coef kl.target kl.placement kl.warn_above"
+    "model.importance_cap model.skip_flat_groups kl.coef kl.target kl.placement kl.warn_above"
 )
 _AFTER_SFT = (
     "model.level model.critic_lr model.value_clip data.episodes_per_epoch data.group_size data.passes "

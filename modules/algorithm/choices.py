@@ -27,6 +27,7 @@ class LossSettings:
     entropy_coef: float = 0.0
     importance_cap: float | None = None
     critic_memory: int | None = None
+    skip_flat_groups: bool = False
 
     @cached_property
     def function(self) -> Chosen:
@@ -71,6 +72,10 @@ class Algorithm:
             raise UserError(
                 f"{objective.label} has no ratio to correct for data.passes={self.passes} over the same "
                 "episodes. Use one pass, or model.objective=clip."
+            )
+        if self.loss.skip_flat_groups and self.group_size < 2:
+            raise UserError(
+                "model.skip_flat_groups would skip every episode. Set data.group_size to 2 or more."
             )
         if self.has_critic:
             if self.loss.critic_memory and (self.loss.level == "token" or self.credit.bootstrap_truncated):

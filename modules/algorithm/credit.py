@@ -201,6 +201,10 @@ def groups_of(episodes: list[Episode]) -> list[list[Episode]]:
     return list(groups.values())
 
 
+def is_flat(group: list[Episode]) -> bool:
+    return estimators.all_equal(torch.tensor([one.total_reward for one in group], dtype=torch.float64))
+
+
 def _penalties(episode: Episode, level: Level) -> Tensor:
     if level == "turn":
         return torch.tensor([turn.kl_penalties.sum().item() for turn in episode.turns], dtype=torch.float64)

@@ -16,7 +16,7 @@ from torch import Tensor
 from datamodules.episode import Episode, Rollout, Turn, turns_of
 from datamodules.ranks import ALONE, Ranks
 from modules.algorithm.choices import LossSettings
-from modules.algorithm.credit import Credit
+from modules.algorithm.credit import Credit, groups_of, is_flat
 from modules.algorithm.objectives import (
     clipped_value_losses,
     importance_weights,
@@ -112,7 +112,8 @@ class Learner:
         """For a minibatch that has lost episodes. In 16 bits, ratios are 1 only on the same packs."""
         for turn in turns_of(episodes):
             self._unscored.pop(turn, None)
-        for turn, logprobs in self._logprobs(POLICY, self._own_turns(episodes), rollout.temperature):
+        turns = self._own_turns(rollout.for_policy(episodes))
+        for turn, logprobs in self._logprobs(POLICY, turns, rollout.temperature):
             turn.old_logprobs = logprobs
             self._correct_for_sampler(turn)
 
@@ -125,6 +126,13 @@ class Learner:
         values = self.scorer.state_values(self.value_head, self.ranks.share(list(stopped.values()), len))
         for episode, value in zip(stopped, chain(*self.ranks.exchange(values)), strict=True):
             episode.final_value = value
+
+    def skip_flat_groups(self, rollout: Rollout, trust_sampler: bool) -> None:
+        rollout.skipped = {one for group in groups_of(rollout.trainable) if is_flat(group) for one in group}
+        self.metrics.add("policy/steps", 0)  # an epoch may have none
+        for episodes in rollout.minibatches:
+            if not trust_sampler and 0 < len(rollout.for_policy(episodes)) < len(episodes):
+                self.score_policy_again(episodes, rollout)
 
     def remember(self, episodes: list[Episode], credit: Credit) -> None:
         """Once the rewards are final, a critic that remembers values each episode by all the others."""
@@ -155,9 +163,9 @@ class Learner:
 
         Returns the KL from the sampling policy to the current one, in nats a turn.
         """
-        settings, turns = self.settings, self._own_turns(episodes)
-        weight: dict[Turn, float] = {}
-        for episode in episodes:
+        settings, kept = self.settings, rollout.for_policy(episodes)
+        turns, weight = self._own_turns(kept), dict[Turn, float]()
+        for episode in kept:  # a skipped one still counts in the mean, as a term of 0
             divisor = settings.loss_divisor or episode.reply_tokens
             weight |= dict.fromkeys(episode.turns, 1 / (divisor * len(episodes)))
         total = drift = 0.0

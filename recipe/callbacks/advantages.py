@@ -10,9 +10,8 @@ from datamodules.episode import Episode, Rollout, turns_of
 from datamodules.hooks import RolloutCallback
 from datamodules.released import takes
 from modules import Agent
-from modules.algorithm import estimators
 from modules.algorithm.choices import Algorithm
-from modules.algorithm.credit import Credit, groups_of, step_rewards
+from modules.algorithm.credit import Credit, groups_of, is_flat, step_rewards
 from modules.algorithm.objectives import Level
 from modules.model.critic import ValueHead
 from recipe.callbacks.access import agent_of
@@ -63,9 +62,7 @@ class Advantages(RolloutCallback):
         if rollout.phase == "rl":
             metrics.mean("policy/nothing_to_learn", not teaches)
         if agent.algorithm.group_size > 1:
-            returns = ([episode.total_reward for episode in group] for group in groups_of(episodes))
-            flat = [estimators.all_equal(torch.tensor(group, dtype=torch.float64)) for group in returns]
-            metrics.mean("train/flat_groups", torch.tensor(flat))
+            metrics.mean("train/flat_groups", torch.tensor(list(map(is_flat, groups_of(episodes)))))
         if self.needs_critic and teaches:  # or there is no variance to explain
             values, targets = zip(*((turn.values, turn.value_targets) for turn in turns), strict=True)
             metrics.explained_variance("critic/explained_variance", torch.cat(values), torch.cat(targets))
