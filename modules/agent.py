@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -52,7 +53,8 @@ class Agent(LightningModule):
         self.options = AgentOptions(*args, **kwargs)
         self.blueprint = Blueprint(self.options)
         self.loss_settings = self.options.loss_settings()
-        self.adopt(Algorithm(self.loss_settings, group_size=2))  # until the other parts are known
+        # Whether these two suit the algorithm depends on parts that are not known yet.
+        self.adopt(Algorithm(replace(self.loss_settings, critic_memory=None, skip_flat_groups=False)))
         self.metrics, self.ranks = EpochMetrics(), ALONE
         self.phase: Phase | None = (
             None  # in which the weights last trained; the schedule says what comes next

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from recipe.cpu_overlay import with_cpu_overlays
-from tests.support.runs import ROOT, Run, flags
+from tests.support.runs import ROOT, Run, flags, overlay
 
 pytestmark = pytest.mark.guard
 
@@ -39,3 +39,15 @@ def test_it_passes_through_all_three_phases(tmp_path, task):
     assert all(episode["return"] > 0 for episode in epochs[0])
     assert not any(run.metric("train/errors").values()) and not any(run.metric("val/errors").values())
     assert run.metric("policy/grad_norm")[2] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*longer than data.max_reply_tokens")
+@pytest.mark.parametrize("algorithm", ["turn_ppo", "token_ppo", "grpo"])
+@pytest.mark.parametrize("names", [["webshop_135m"], ["webshop", "webshop_memory"]], ids="+".join)
+def test_webshop_with_a_critic_that_remembers_takes_other_algorithms_too(tmp_path, names, algorithm):
+    options = overlay(algorithm) | FEW | {"trainer.default_root_dir": str(tmp_path), "trainer.max_epochs": 2}
+    options |= {"data.env.catalogue": "builtin", "data.group_size": 2, "data.max_turns": 2}
+    options |= {"phases.sft_epochs": 1, "model.critic_layers": 2, "data.env.layout": "compact"}
+    run = Run(["fit", *(f"--config={ROOT}/configs/{name}.yaml" for name in names), *flags(options)])
+    assert [episode["phase"] for episode in run.episodes("train-0001")] == ["rl", "rl"]
+    assert bool(run.metric("critic/loss")) == (algorithm != "grpo")
