@@ -28,9 +28,15 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def origin_of(error: BaseException) -> traceback.FrameSummary:
+    """Weights & Biases wraps `sys.exit`, and its wrapper is not to blame."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return next(frame for frame in reversed(frames) if not frame.filename.endswith("exit_hooks.py"))
+
+
 def describe_fault(error: BaseException) -> str:
     """One line with the place, since no traceback is shown."""
     if isinstance(error, EnvFault | UserError):
         return str(error)
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    frame = origin_of(error)
     return f"{type(error).__name__}: {error} ({Path(frame.filename).name}, line {frame.lineno})"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from envs.errors import UserError, describe_fault, printable
+from envs.errors import UserError, describe_fault, origin_of, printable
 
 
 class Terminated(KeyboardInterrupt):
@@ -67,7 +67,7 @@ def _refusing_exits() -> Iterator[None]:
     try:
         yield
     except SystemExit as stop:
-        after_help = "argparse" in traceback.extract_tb(stop.__traceback__)[-1].filename
+        after_help = "argparse" in origin_of(stop).filename
         if stop.code or after_help:
             raise
         mistake = UserError(f"The command was ended before its time, by {describe_fault(stop)}.")

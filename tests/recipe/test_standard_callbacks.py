@@ -99,7 +99,12 @@ class Quitting(Callback):
         sys.exit()
 
 
-def test_an_exit_in_a_users_callback_is_no_success(tiny_model, tmp_path, capsys):
+def test_an_exit_in_a_users_callback_is_no_success(tiny_model, tmp_path, capsys, monkeypatch):
+    from wandb.sdk.lib.exit_hooks import ExitHooks
+
+    for patched in ("exit", "excepthook"):
+        monkeypatch.setattr(sys, patched, getattr(sys, patched))
+    ExitHooks().hook()  # as a run with WandbLogger does
     args = small_run_args(tiny_model, tmp_path, {"trainer.callbacks+": f"{__name__}.Quitting"})
     with pytest.raises(SystemExit) as stop:
         recipe.cli.main(args)

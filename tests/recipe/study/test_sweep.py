@@ -134,20 +134,27 @@ def test_runs_that_share_their_sft_equal_runs_made_alone(bench, tiny_model, tmp_
         "kl.target": 0.01,
         "trainer.max_epochs": 4,
     }
-    variants = {"usual": {}, "other critic": with_critic, "none": overlay("rloo")}
+    memory = {"model.critic_memory": 100, "model.skip_flat_groups": True, "data.group_size": 2}
+    variants = {"usual": {}, "other critic": with_critic, "memory": memory, "none": overlay("rloo")}
     rloo = {"advantages", "kl", "model.objective", "model.loss_divisor", "data.group_size"}
-    assert set(AFTER_SFT) <= {*with_critic, *rloo, "phases.critic_warmup_epochs"}
+    assert set(AFTER_SFT) <= {*with_critic, *memory, *rloo, "phases.critic_warmup_epochs"}
     common = {"data.sft_minibatch_size": 4, "data.val_temperature": 1.0}
     with pytest.warns(UserWarning, match="rloo.yaml sets phases.critic_warmup_epochs=0, over"):
         command.read_study(Path(bench.file(grid={"variant": variants})[1].partition("=")[2]), {})
     rows = bench.sweep(common, grid={"variant": variants}, seeds=[5])
-    assert [name.partition("-")[0] for _, name in bench.launched] == ["sft", "usual", "other", "none"]
+    assert [name.partition("-")[0] for _, name in bench.launched] == [
+        "sft",
+        "usual",
+        "other",
+        "memory",
+        "none",
+    ]
     for row, options in zip(rows, variants.values(), strict=True):
         alone = small_run(tiny_model, tmp_path, {**bench.options, **common, "seed_everything": 5, **options})
         torch.testing.assert_close(weights(bench.run(row)), weights(alone.path), atol=0, rtol=0)
         assert untimed(bench.run(row)) == untimed(alone.path)
         assert float(row["val/return"]) == read_rows(alone.path)[-1]["val/return"]
-    assert [row["episodes"] for row in rows] == ["16", "18", "16"]
+    assert [row["episodes"] for row in rows] == ["16", "18", "16", "16"]
 
 
 def test_a_killed_run_stops_no_other_and_the_same_command_resumes_it(bench, capsys):
