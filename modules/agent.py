@@ -73,11 +73,11 @@ class Agent(LightningModule):
         epoch_step(trainer, "kl").on_rollout_scored(trainer, rollout)
         self._let_callbacks_amend("on_rollout_scored", rollout)
         self.learner.remember(rollout.trainable, self.algorithm.credit)
+        if self.options.skip_flat_groups and rollout.phase == "rl":
+            self.learner.skip_flat_groups(rollout, self.sampler.matches_trainer)
         if advantages := epoch_step(trainer, "advantages", required=False):
             advantages.on_rewards_final(trainer, rollout)
         self._let_callbacks_amend("on_rewards_final", rollout)
-        if self.options.skip_flat_groups and rollout.phase == "rl":
-            self.learner.skip_flat_groups(rollout, self.sampler.matches_trainer)
         self.metrics.episodes("train", rollout.episodes)
         self.metrics.add("time/rollout", rollout.seconds)
         self.metrics.add("time/score", time.perf_counter() - started)

@@ -205,6 +205,11 @@ def is_flat(group: list[Episode]) -> bool:
     return estimators.all_equal(torch.tensor([one.total_reward for one in group], dtype=torch.float64))
 
 
+def in_flat_groups(episodes: list[Episode]) -> set[Episode]:
+    """One that a fault has left alone is compared with none, and a critic can still judge it."""
+    return {one for group in groups_of(episodes) if len(group) > 1 and is_flat(group) for one in group}
+
+
 def _penalties(episode: Episode, level: Level) -> Tensor:
     if level == "turn":
         return torch.tensor([turn.kl_penalties.sum().item() for turn in episode.turns], dtype=torch.float64)

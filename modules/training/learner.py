@@ -16,7 +16,7 @@ from torch import Tensor
 from datamodules.episode import Episode, Rollout, Turn, turns_of
 from datamodules.ranks import ALONE, Ranks
 from modules.algorithm.choices import LossSettings
-from modules.algorithm.credit import Credit, groups_of, is_flat
+from modules.algorithm.credit import Credit, in_flat_groups
 from modules.algorithm.objectives import (
     clipped_value_losses,
     importance_weights,
@@ -128,7 +128,7 @@ class Learner:
             episode.final_value = value
 
     def skip_flat_groups(self, rollout: Rollout, trust_sampler: bool) -> None:
-        rollout.skipped = {one for group in groups_of(rollout.trainable) if is_flat(group) for one in group}
+        rollout.skipped = in_flat_groups(rollout.trainable)
         self.metrics.add("policy/steps", 0)  # an epoch may have none
         for episodes in rollout.minibatches:
             if not trust_sampler and 0 < len(rollout.for_policy(episodes)) < len(episodes):

@@ -60,7 +60,7 @@ class Advantages(RolloutCallback):
             for turn in turns:
                 turn.loss_advantages = torch.zeros_like(turn.loss_advantages)
         if rollout.phase == "rl":
-            metrics.mean("policy/nothing_to_learn", not teaches)
+            metrics.mean("policy/nothing_to_learn", not (teaches and rollout.for_policy(episodes)))
         if agent.algorithm.group_size > 1:
             metrics.mean("train/flat_groups", torch.tensor(list(map(is_flat, groups_of(episodes)))))
         if self.needs_critic and teaches:  # or there is no variance to explain

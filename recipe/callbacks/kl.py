@@ -10,6 +10,7 @@ from datamodules.checks import require_non_negative, require_positive
 from datamodules.episode import Rollout, turns_of
 from datamodules.hooks import RolloutCallback
 from envs.errors import UserError
+from modules.algorithm.credit import in_flat_groups
 from recipe.callbacks.access import agent_of
 
 MAX_COEF_CHANGE = 0.2  # an epoch
@@ -67,7 +68,9 @@ class KL(RolloutCallback):
                 f"KL is running away: {kl:.3g} nats a turn in epoch {trainer.current_epoch}, above "
                 f"kl.warn_above={self.warn_above:g}. Lower model.lr, raise kl.coef or set kl.target."
             )
-        if self.target is not None:
+        all_flat = in_flat_groups(rollout.trainable) == set(rollout.trainable)
+        # A policy that takes no step cannot respond, and the coefficient would wind up.
+        if self.target is not None and not (all_flat and agent_of(trainer).options.skip_flat_groups):
             self.coef *= 1 + min(max(kl / self.target - 1, -MAX_COEF_CHANGE), MAX_COEF_CHANGE)
 
     def state_dict(self) -> dict[str, Any]:

@@ -49,7 +49,8 @@ def phases_of(rows: list[Row]) -> list[list[Any]]:
     """Each stretch's name, first epoch and last epoch."""
     stretches: list[list[Any]] = []
     for row in (row for row in rows if row["epoch"] >= 0):
-        name = "SFT" if "sft/loss" in row else "RL" if "policy/loss" in row else "warm-up"
+        in_rl = "policy/loss" in row or "policy/steps" in row
+        name = "SFT" if "sft/loss" in row else "RL" if in_rl else "warm-up"
         if not stretches or stretches[-1][0] != name:
             stretches.append([name, row["epoch"], 0])
         stretches[-1][2] = row["epoch"]

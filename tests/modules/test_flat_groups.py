@@ -3,8 +3,13 @@
 import pytest
 import torch
 
+from datamodules.episode import Episode
 from envs import UserError
+from modules.algorithm.credit import in_flat_groups
 from modules.training.learner import Learner
+from recipe.callbacks.kl import KL
+from recipe.history import read_rows
+from recipe.report.frame import phases_of
 from tests.support.runs import overlay, small_run
 
 ONE_STEP_AN_EPOCH = {
@@ -62,7 +67,9 @@ def test_grpo_takes_the_same_steps_on_half_the_turns(tiny_model, tmp_path, turns
 def test_with_only_flat_groups_the_critic_learns_and_the_policy_rests(tiny_model, tmp_path, turns_in_updates):
     options = {"data.env": "tests.modules.test_critic_memory.Moody", "trainer.max_epochs": 1}
     options |= {"data.format_penalty": 0}
-    run = small_run(tiny_model, tmp_path, SKIPPING | options)
+    run = small_run(tiny_model, tmp_path, SKIPPING | options | {"kl.coef": 0.1, "kl.target": 1.0})
+    assert run.metric("policy/nothing_to_learn") == {0: 1} and run.callback(KL).coef == 0.1
+    assert phases_of(read_rows(run.path)) == [["RL", 0, 0]]
     assert (run.metric("policy/steps"), turns_in_updates) == ({0: 0}, [])
     whole = small_run(tiny_model, tmp_path, ONE_STEP_AN_EPOCH | options)
     assert run.metric("critic/grad_norm") == whole.metric("critic/grad_norm") != {0: 0}
@@ -72,6 +79,11 @@ def test_with_only_flat_groups_the_critic_learns_and_the_policy_rests(tiny_model
 def test_in_16_bits_the_ratio_is_1_until_the_policy_moves(tiny_model, tmp_path):
     run = small_run(tiny_model, tmp_path, SKIPPING | {"model.dtype": "bfloat16"})
     assert run.metric("policy/approx_kl") == {0: 0, 1: 0}
+
+
+def test_an_episode_that_is_left_alone_in_its_group_is_kept():
+    episodes = [Episode("a", 0), Episode("a", 0), Episode("b", 1)]
+    assert in_flat_groups(episodes) == set(episodes[:2])
 
 
 def test_it_is_refused_without_groups(tiny_model, tmp_path):
