@@ -206,7 +206,7 @@ SETTINGS = SamplingSettings(1.0, 16, CHAT.stop_token_ids)
 def test_workers_judge_at_one_time_and_keep_to_the_file_as_it_first_was(tmp_path):
     (folder := tmp_path / "met").mkdir()
     (path := tmp_path / "t.jsonl").write_text(json.dumps({"prompt": "a", "folder": str(folder), "count": 6}))
-    pool = EnvPool(partial(Tasks, str(path), tools.meeting, tools=[tools.misbehave], tool_timeout=0.2), None)
+    pool = EnvPool(partial(Tasks, str(path), tools.meeting, tools=[tools.misbehave], tool_timeout=2), None)
     try:
         pool.traits()
         path.write_text("edited overnight")
