@@ -1,6 +1,7 @@
 """Environments: text in, text out. Nothing here imports torch."""
 
 from envs.alfworld import ALFWorld
+from envs.babyai import BabyAI
 from envs.base import Env
 from envs.errors import Outage, UserError
 from envs.gem import GEM
@@ -16,6 +17,7 @@ from envs.webshop import WebShop
 __all__ = [
     "GEM",
     "ALFWorld",
+    "BabyAI",
     "Env",
     "Gymnasium",
     "Mixture",

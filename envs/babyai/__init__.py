@@ -1,0 +1,5 @@
+"""minigrid's BabyAI levels, as text."""
+
+from envs.babyai.env import BabyAI
+
+__all__ = ["BabyAI"]
