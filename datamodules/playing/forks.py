@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from datamodules.episode import Episode
-from datamodules.playing.collector import Pacing, Progress, collect
+from datamodules.playing.collector import Pacing, Progress, collect, settle_together
 from datamodules.playing.game import Game
 from datamodules.playing.policy import PolicyPlayer
 from datamodules.playing.rules import Rules
@@ -26,17 +26,20 @@ class Forker(PolicyPlayer):
         self._origins = origins
 
     def move(self, games: Sequence[Game], resting: Sequence[Game] = ()) -> None:
-        drawing = []
-        for game in games:
-            (_, episode, start), number = self._origins[game.task.group], len(game.episode.turns)
-            if number <= start and game.context_ids != episode.turns[number].context_ids:
-                raise _does_not_replay(game.pool, episode, number)
-            if number < start:
-                game.play(Sample(episode.turns[number].reply_ids, []))
-            else:
-                drawing.append(game)
-        if drawing:
+        """New games catch up first, with no model pass, so that every pass has a full batch."""
+        behind = list(games)
+        while behind := [game for game in behind if not game.over and self._repeats_a_turn(game)]:
+            settle_together(behind)
+        if drawing := [game for game in games if not game.over]:
             super().move(drawing, resting)
+
+    def _repeats_a_turn(self, game: Game) -> bool:
+        (_, episode, start), number = self._origins[game.task.group], len(game.episode.turns)
+        if number <= start and game.context_ids != episode.turns[number].context_ids:
+            raise _does_not_replay(game.pool, episode, number)
+        if number < start:
+            game.play(Sample(episode.turns[number].reply_ids, []))
+        return number < start
 
 
 def fork(
@@ -48,7 +51,10 @@ def fork(
     pacing: Pacing,
     progress: Progress,
 ) -> list[list[Episode]]:
-    """For each turn of each episode, `count` episodes that reach its prompt and then draw anew."""
+    """For each turn of each episode, `count` episodes that reach its prompt and then draw anew.
+
+    Those that a fault spoilt, or ended before that prompt, are left out.
+    """
     origins = [(task, episode, turn) for task, episode in played for turn in range(len(episode.turns))]
     tasks = [
         replace(task, group=group, reply_seed=derive_seed(task.reply_seed, turn, member))
@@ -61,7 +67,14 @@ def fork(
         for number, turn in enumerate(episode.turns[:start]):
             if len(own.turns) <= number + 1 or own.turns[number].reward != turn.reward:
                 raise _does_not_replay(pool, episode, number)
-    return [episodes[first : first + count] for first in range(0, len(episodes), count)]
+    return [
+        [
+            own
+            for own in episodes[count * group : count * (group + 1)]
+            if own.trainable and len(own.turns) > start
+        ]
+        for group, (_, _, start) in enumerate(origins)
+    ]
 
 
 def _does_not_replay(pool: EnvPool, episode: Episode, turn: int) -> UserError:

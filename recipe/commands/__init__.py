@@ -8,7 +8,7 @@ SUMMARIES = {
     "check": "Tries the config, the environment and the chat template, and estimates memory.",
     "play": "Shows episodes, played by the model, by the expert or by you.",
     "compare": "Plays two runs or checkpoints on the same test tasks, and gives their paired difference.",
-    "credit": "Sets the critic's values and advantages beside what playing on from each turn earns.",
+    "credit": "Sets any estimator's credit beside what playing on from each turn earns.",
     "report": "Writes one offline HTML page about one run or several.",
     "serve": "Answers OpenAI's chat completions with a run's agent, on this machine.",
     "export": "Writes a run's policy as a peft adapter, or as a whole model.",

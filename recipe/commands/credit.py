@@ -1,52 +1,129 @@
-"""`credit`: the critic's values and advantages, beside what playing on from each turn really earns."""
+"""`credit`: an estimator's values and advantages, beside what playing on from each turn really earns."""
 
 import json
 import statistics
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from datamodules.checks import require_positive
 from envs.errors import UserError, printable
+from modules.algorithm.credit import Credit
 from recipe import api
-from recipe.analysis.audit import audit, correlation_of
+from recipe.analysis.agreement import MIN_CLUSTERS, varies
+from recipe.analysis.audit import KINDS, audit
 from recipe.analysis.results import text_table
+from recipe.build import Setup, set_up
 from recipe.config.given import Given
+from recipe.config.hardware import on_this_machine
 from recipe.report import write_report
 from recipe.runs.files import write_text
 from recipe.runs.folder import StoredRun
+from recipe.runs.locating import policy_of
 
 CREDIT_FORMAT = 1
 
 
-def credit(run: str, episodes: int = 16, forks: int = 8, out: str | None = None, *, given: Given) -> None:
+def credit(
+    run: str,
+    episodes: int = 16,
+    forks: int = 8,
+    out: str | None = None,
+    config: str | None = None,
+    *,
+    given: Given,
+) -> None:
     """
     Args:
         run: A run folder, or one of its checkpoints.
-        episodes: Validation tasks, each played once.
+        episodes: Episodes that are forked: one from the group of each of this many validation tasks.
         forks: Continuations from each of their turns.
         out: A JSON file, besides the run's own credit.json.
+        config: An overlay, such as configs/algorithms/grpo.yaml, to audit another estimator on this policy.
     """
     require_positive("credit", episodes=episodes, forks=forks)
     source = Path(run).expanduser()
-    with api.opened("credit", run, given) as setup:
-        if not setup.agent.has_critic:
-            raise UserError(f"{run} was trained without a critic, so it has no values to audit.")
-        setup.load_weights()
-        if not setup.agent.critic_has_learnt:
-            raise UserError(f"The critic of {run} has not been trained, or was not kept.")
-        turns = audit(setup.agent, setup.data, episodes, forks)
-    result = {"format": CREDIT_FORMAT, "policy": source.name, "forks": forks, "turns": turns}
-    result["correlations"] = correlations = {
-        name: correlation_of(turns, name) for name in ("value", "advantage")
-    }
-    lines = [[f"{len(turns)} turns", "critic's mean", "forked mean", "correlation"]]
-    for name, correlation in correlations.items():
-        means = (statistics.fmean(turn[key] for turn in turns) for key in (name, f"forked_{name}"))
-        lines.append(
-            [name, *(f"{mean:.3f}" for mean in means), "" if correlation is None else f"{correlation:.2f}"]
-        )
-    print(f"\n{text_table(lines)}")
+    with _loaded(run, Given.of({}, *filter(None, [config])) | given) as setup:
+        found = audit(setup.agent, setup.data, episodes, forks)
+    result = {"format": CREDIT_FORMAT, "policy": source.name, "summary": _summary(found), **found}
+    print(f"\n{_table(found)}\n\n{printable(result['summary'])}")
     stored = (source.is_file() and StoredRun.holding(source)) or StoredRun(source)
     for file in (*([Path(out).expanduser()] if out else []), stored.credit):
         write_text(file, json.dumps(result, indent=1) + "\n")
     write_report([stored.path], stored.report)
     print(printable(f"\nReport: {stored.report}"))
+
+
+@contextmanager
+def _loaded(run: str, given: Given) -> Iterator[Setup]:
+    """A checkpoint opens only with its critic, so an estimator that has none takes over once it is loaded."""
+    config = api.configure("credit", on_this_machine(policy_of(run) | given))
+    asked, weights = config.advantages, config.checkpoint.head["state_dict"] if config.checkpoint else ()
+    sheds_critic = not asked.needs_critic and any(
+        name.startswith(("critic.", "value_head.")) for name in weights
+    )
+    opening = replace(config, advantages=Credit("gae")) if sheds_critic else config
+    with api.as_mistakes(), closing(set_up(opening)) as setup:
+        agent = setup.agent
+        algorithm = replace(agent.algorithm, credit=asked)
+        setup.load_weights()
+        if sheds_critic:
+            agent.algorithm = agent.learner.algorithm = algorithm
+            agent.learner.critic = None
+        elif agent.has_critic and not agent.critic_has_learnt:
+            raise UserError(f"The critic of {run} has not been trained, or was not kept.")
+        yield setup
+
+
+def _table(found: dict[str, Any]) -> str:
+    turns = found["turns"]
+    lines = [[f"{len(turns)} turns", "mean", "forked mean", "correlation", "95% interval", "ceiling"]]
+    for kind in (kind for kind in KINDS if turns[0][kind] is not None):
+        means = (f"{statistics.fmean(turn[key] for turn in turns):.3f}" for key in (kind, f"forked_{kind}"))
+        correlation, ceiling = (
+            "–" if found[name][kind] is None else f"{found[name][kind]:.2f}"
+            for name in ("correlations", "ceilings")
+        )
+        lines.append([kind, *means, correlation, _from_to(found["intervals"][kind]) or "–", ceiling])
+    return text_table(lines)
+
+
+def _from_to(interval: tuple[float, float] | None) -> str:
+    return " to ".join(f"{end:.2f}" for end in interval or ())
+
+
+def _summary(found: dict[str, Any]) -> str:
+    gamma, step = found["gamma"], {"turn": "turn", "token": "reply token"}[found["gamma_per"]]
+    discount = "not discounted" if gamma == 1 else f"discounted by {gamma:g} a {step}"
+    return f"{_verdict(found)} The forks' returns are {discount}, as this estimator's are."
+
+
+def _verdict(found: dict[str, Any]) -> str:
+    """Of the advantages, which are what the policy learns from."""
+    correlation, interval, ceiling = (
+        found[name]["advantage"] for name in ("correlations", "intervals", "ceilings")
+    )
+    if not varies([turn["forked_advantage"] for turn in found["turns"]]):
+        return "The forks found no turn better or worse than another, so there is no credit to check."
+    if correlation is None:
+        return (
+            f"{found['estimator']} gave every turn the same credit, so it has no correlation with the forks."
+        )
+    if interval:
+        doubt = f"95% interval {_from_to(interval)}"
+    elif found["clusters"] < MIN_CLUSTERS:
+        doubt = f"an interval needs episodes of {MIN_CLUSTERS} independent tasks"
+    else:
+        doubt = "it rests on one task or cluster, so an interval needs more --episodes"
+    if ceiling is None:
+        best = "it takes --forks=2 or more to tell what perfect credit would score"
+    elif ceiling == 0:
+        best = "the forks are too noisy for even perfect credit to score well: raise --forks"
+    else:
+        best = f"0 is chance and perfect credit would score about {ceiling:.2f} against these forks"
+    return (
+        f"The credit that {found['estimator']} gives a turn has a correlation of {correlation:.2f} ({doubt}) "
+        f"with how much that turn really helped, where {best}."
+    )

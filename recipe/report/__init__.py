@@ -52,9 +52,10 @@ def _credit(run: StoredRun, most: int) -> dict[str, Any] | None:
         return None
     audit = json.loads(run.credit.read_bytes())
     shown = audit["turns"][:: math.ceil(len(audit["turns"]) / max(1, most))]
-    names = ("value", "forked_value", "advantage", "forked_advantage")
+    kinds = [kind for kind in audit["correlations"] if shown[0][kind] is not None]
+    names = [*kinds, *(f"forked_{kind}" for kind in kinds)]
     points = {name: [float(f"{turn[name]:.4g}") for turn in shown] for name in names}
-    return audit | {"turns": len(audit["turns"]), "points": points}
+    return audit | {"turns": len(audit["turns"]), "kinds": kinds, "points": points}
 
 
 def _curve(rows: list[Row], metric: str, most: int) -> list[list[float]]:

@@ -20,15 +20,19 @@ function drawTime() {
 }
 
 function drawCredit() {
-  RUNS.forEach(({ name, credit }, index) => Object.entries(credit?.correlations ?? {}).forEach(([kind, correlation]) => {
+  const rounded = (figure) => figure?.toFixed(2) ?? "–";
+  RUNS.forEach(({ name, credit }, index) => credit?.kinds.forEach((kind) => {
     const [x, y] = [credit.points[kind], credit.points[`forked_${kind}`]];
-    const title = `${credit.turns} turns' ${kind}s, ${credit.forks} forks each: correlation ${number(correlation)}`;
+    const [interval, ceiling] = [credit.intervals?.[kind], credit.ceilings?.[kind] ?? null];
+    const title = `${credit.turns} turns' ${kind}s, ${credit.forks} forks each: correlation ${rounded(credit.correlations[kind])}`
+      + (interval ? ` (${interval.map(rounded).join(" to ")})` : "") + (ceiling === null ? "" : `, ceiling ${rounded(ceiling)}`);
     const plot = addFigure(`${RUNS.length > 1 ? `${name}, ` : ""}${credit.policy.endsWith(".ckpt") ? `${credit.policy}, ` : ""}${title}`, "");
     byId("audits").append(plot.parentElement);
     const ends = [Math.min(...x, ...y), Math.max(...x, ...y)];
     const line = { x: ends, y: ends, mode: "lines", line: { color: "#b8bfc9", width: 1 }, hoverinfo: "skip" };
     const points = { x, y, mode: "markers", marker: { color: colour(index, 0.55) }, hoverinfo: "x+y" };
-    draw(plot, [line, points], { xaxis: { title: { text: "the critic's" } }, yaxis: { title: { text: "forked" } } });
+    const whose = kind === "value" ? "the critic's" : credit.estimator ?? "the estimator's";
+    draw(plot, [line, points], { xaxis: { title: { text: asLabel(whose) } }, yaxis: { title: { text: "forked" } } });
   }));
 }
 
