@@ -1,13 +1,15 @@
 """The whole state in a few bytes, for a model that knows no English. docs/tasks/babyai.md has the key."""
 
+from string import ascii_letters
+
 from envs.babyai.world import CARRIED, GONE, Thing, World
 
 ACTIONS = ("L", "R", "F", "P", "D", "T")
 RULES = (
     "You are in a grid of rooms, and see one line: the mission, your column, row and heading, each thing, "
     "what you carry, and what is ahead.\n"
-    "The mission is @ go to, % open, ? pick up or = put beside, then the things that will do, by their place "
-    "in the list: a is the first.\n"
+    "The mission is @ go to, % open, ? pick up or = put (: beside), then the things that will do, by their "
+    "place in the list: a is the first.\n"
     "A thing is its colour (1 to 6), its kind, how far ahead it is (m is level with you, n one step ahead, l "
     "one behind) and how far to the right (M, N and L likewise).\n"
     "! key, * ball, $ box, / open door, + closed door, & locked door, # wall, _ nothing.\n"
@@ -22,7 +24,8 @@ _REACH = 12  # the alphabet's, to each side of m
 
 def describe(world: World) -> str:
     mission = "".join(
-        _VERBS[verb] + _letters(targets) + _letters(beside).upper() for verb, targets, beside in world.todo
+        _VERBS[verb] + _letters(targets) + (f":{_letters(beside)}" if beside else "")
+        for verb, targets, beside in world.todo
     )
     row, column = divmod(world.cell, world.width)
     pose = chr(ord("a") + column) + chr(ord("A") + row) + ">;<^"[world.facing]
@@ -46,4 +49,4 @@ def _kind(thing: Thing | None) -> str:
 
 
 def _letters(indices: tuple[int, ...]) -> str:
-    return "".join(chr(ord("a") + index) for index in indices)
+    return "".join(ascii_letters[index] for index in indices)

@@ -40,13 +40,15 @@ class BabyAI(Env):
         self._numbers = {action.lower(): number for number, action in enumerate(self._actions)}
         self._game: Game | None = None
         self._steps_left = 0
+        self._unseen: frozenset[int] = frozenset()
         self._plan: tuple[int, ...] = ()
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
         seed = random.SystemRandom().getrandbits(63) if seed is None else operator.index(seed)
         game = self._game = self._level.game(split_of(options), seed)
         self._steps_left, self._plan = self._max_steps or game.max_steps, ()
-        return self._observation(), {"task": game.task, "state": game.state, "actions": list(self._actions)}
+        self._unseen = game.world.floor if self._in_words else frozenset()
+        return self._look(), {"task": game.task, "state": game.state, "actions": list(self._actions)}
 
     def step(self, action: str) -> StepResult:
         game, reward = self._current(), 0.0
@@ -60,16 +62,23 @@ class BabyAI(Env):
         ended = game.won or game.failed
         actions = list(self._actions) if self._steps_left and not ended else []
         info = {"success": game.won, "state": game.state, "actions": actions}
-        return self._observation(), reward, ended, not ended and not self._steps_left, info
+        return self._look(), reward, ended, not ended and not self._steps_left, info
 
     def expert(self) -> str:
-        """The next action of a short solution; a turn where there is none."""
-        self._plan = self._plan or plan(self._current().world) or (LEFT,)
+        """The next action of a short solution, which searches for what has not been seen; else a turn."""
+        if self._current().won or self._current().failed:
+            return self._actions[LEFT]
+        self._plan = self._plan or plan(self._current().world._replace(unseen=self._unseen)) or (LEFT,)
         return self._actions[self._plan[0]]
 
-    def _observation(self) -> str:
+    def _look(self) -> str:
         game = self._current()
-        return words.describe(game.world, game.mission) if self._in_words else compact.describe(game.world)
+        if not self._in_words:
+            return compact.describe(game.world)
+        in_view = game.in_view()
+        if in_view & self._unseen:
+            self._unseen, self._plan = self._unseen - in_view, ()
+        return words.describe(game.world, game.mission, in_view)
 
     def _current(self) -> Game:
         if self._game is None:

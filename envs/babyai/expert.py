@@ -1,4 +1,4 @@
-"""Plans from the state alone, so it does not matter how the agent came there.
+"""Plans from the state and what has been seen, so it does not matter how the agent came there.
 
 A plan is a series of errands, each a walk and then one action. The obvious errand is tried first, and the
 others only where that leads nowhere, as in a cramped room.
@@ -11,14 +11,16 @@ from collections.abc import Iterator
 from envs.babyai.world import CARRIED, DROP, FORWARD, GONE, LEFT, PICK_UP, RIGHT, TOGGLE, World
 
 MAX_ERRANDS = 2000
+FACE, LOOK = -1, -2  # errands that are only a walk: to a thing, or to floor that has not been seen
 _OBSTACLE_COST = 100  # in steps: any detour is better than moving a thing or fetching a key
 
 Actions = tuple[int, ...]
+Cells = tuple[int, ...]
 Errand = tuple[Actions, World]  # and the world after it
 
 
 def plan(world: World) -> Actions:
-    """Actions that carry out the mission; none if the search finds no way."""
+    """Actions that carry out the mission, or look for what it needs; none if the search finds no way."""
     order = itertools.count()
     frontier = [(0, 0, tuple[int, ...](), _errands(world))]
     tried = {world}
@@ -46,19 +48,38 @@ def _errands(world: World) -> Iterator[Errand]:
 
 def _obvious(world: World) -> Iterator[Errand]:
     verb, targets, beside = world.todo[0]
-    cells, fixed = world.cells_of(targets), world.cells_of(beside)
+    cells = world.cells_of(targets)
     if verb == "put" and CARRIED in cells:
-        doors = {thing.cell for thing in world.things if thing.is_door}
-        spots = {cell + step for cell in fixed - {CARRIED} for step in world.steps} & world.floor
-        yield from _reach(world, spots - doors, DROP)
+        if world.cells_of(beside) <= world.unseen:
+            yield from _explore(world, ())
+        spots = _spots(world)
+        yield from _reach(world, spots - {thing.cell for thing in world.things} or spots, DROP)
     elif cells == {CARRIED}:
         yield from _drops(world)
     else:
-        yield from _reach(world, cells, {"go": None, "open": TOGGLE}.get(verb, PICK_UP))
+        yield from _reach(world, cells, {"go": FACE, "open": TOGGLE}.get(verb, PICK_UP))
 
 
-def _reach(world: World, cells: set[int], action: int | None, shut: tuple[int, ...] = ()) -> Iterator[Errand]:
-    """Acts on the nearest of `cells`, or deals with the first thing in the way. `shut` doors await this."""
+def _spots(world: World) -> set[int]:
+    """Where the thing to be put may go."""
+    anchors = world.cells_of(world.todo[0].beside) - world.unseen - {CARRIED}
+    doors = {thing.cell for thing in world.things if thing.is_door}
+    return {cell + step for cell in anchors for step in world.steps} & world.floor - doors
+
+
+def _explore(world: World, shut: Cells) -> Iterator[Errand]:
+    """Opens a door only when there is no more to see, as some levels end at a wrong one."""
+    doors = tuple(thing.cell for thing in world.things if thing.kind in ("closed", "locked"))
+    yield from _reach(world, set(world.unseen), LOOK, shut + doors)
+    yield from _reach(world, set(world.unseen), LOOK, shut)
+
+
+def _reach(world: World, cells: set[int], action: int, shut: Cells = ()) -> Iterator[Errand]:
+    """Acts on the nearest of `cells`, or deals with the first thing in the way. `shut` cells are no way."""
+    if action not in (LOOK, DROP):
+        if cells and cells <= world.unseen:
+            yield from _explore(world, shut)
+        cells = cells - world.unseen
     for actions, after, obstacle in itertools.islice(_routes(world, cells, shut), 1):
         aim = world.at(after.ahead)
         if obstacle is None and aim and (action == DROP or (action == TOGGLE and aim.kind == "locked")):
@@ -66,12 +87,14 @@ def _reach(world: World, cells: set[int], action: int | None, shut: tuple[int, .
         if obstacle is not None:
             yield from _clear(world, obstacle, shut)
         elif action == PICK_UP and world.at(CARRIED):
-            yield from _drops(world)
+            # One errand, or the next obvious one could be to take back what was dropped.
+            for dropping, unladen in _drops(world):
+                yield from ((dropping + rest, end) for rest, end in _reach(unladen, cells, action, shut))
         else:
             yield _act((actions, after), action)
 
 
-def _clear(world: World, cell: int, shut: tuple[int, ...]) -> Iterator[Errand]:
+def _clear(world: World, cell: int, shut: Cells) -> Iterator[Errand]:
     obstacle, held = world.at(cell), world.at(CARRIED)
     assert obstacle
     if not obstacle.is_door:
@@ -86,12 +109,12 @@ def _clear(world: World, cell: int, shut: tuple[int, ...]) -> Iterator[Errand]:
 
 
 def _drops(world: World) -> Iterator[Errand]:
-    """The nearest first, but last those that wall something off."""
+    """The nearest first, but last those that wall something off or take a needed spot."""
     in_the_way = []
-    within_reach = _within_reach(world)
+    within_reach, spots = _within_reach(world), _spots(world)
     for walk in _walks(world, set(world.floor) - {thing.cell for thing in world.things}):
         errand = _act(walk, DROP)
-        if _within_reach(errand[1]) >= within_reach:
+        if walk[1].ahead not in spots and _within_reach(errand[1]) >= within_reach:
             yield errand
         else:
             in_the_way.append(errand)
@@ -119,13 +142,11 @@ def _walks(world: World, cells: set[int]) -> Iterator[Errand]:
         yield actions, after
 
 
-def _routes(
-    world: World, cells: set[int], shut: tuple[int, ...] = ()
-) -> Iterator[tuple[Actions, World, int | None]]:
+def _routes(world: World, cells: set[int], shut: Cells = ()) -> Iterator[tuple[Actions, World, int | None]]:
     """The cheapest ways to face one of `cells`, each with the cell of its first obstacle."""
     kinds = {thing.cell: thing.kind for thing in world.things}
     floor, steps, order = world.floor.difference(shut), world.steps, itertools.count(1)
-    frontier: list[tuple[int, int, int, int, Actions, tuple[int, ...], int | None]]
+    frontier: list[tuple[int, int, int, int, Actions, Cells, int | None]]
     frontier = [(0, 0, world.cell, world.facing, (), (), None)]
     done = set()
     while frontier:
@@ -154,14 +175,16 @@ def _routes(
                 )
 
 
-def _act(walk: Errand, action: int | None) -> Errand:
+def _act(walk: Errand, action: int) -> Errand:
     """Ends a walk with an action that is known to work."""
     actions, world = walk
+    if action == LOOK:
+        return actions, world._replace(todo=())  # the plan ends where there is something new to see
     things, ahead = list(world.things), world.ahead
     index = world.index_at(CARRIED if action == DROP else ahead)
     assert index is not None
     thing = things[index]
-    if action is None:
+    if action == FACE:
         return actions or (LEFT, RIGHT), _tick(world, "go", index)  # minigrid looks only after an action
     if action == PICK_UP:
         things[index], verb = thing._replace(cell=CARRIED), "pick"

@@ -3,9 +3,10 @@
 import copy
 import hashlib
 import io
+import itertools
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from difflib import get_close_matches
 from typing import Any
@@ -42,12 +43,25 @@ class Level:
         rng = random.Random(f"{split} {seed}")
         for _ in range(_ATTEMPTS):
             simulator = copy.copy(self._blank)  # some levels remember their last task's locked room
+            simulator.place_obj = _bounded(simulator.place_obj)
             with redirect_stdout(io.StringIO()):  # "Sampling rejected"
                 simulator.reset(seed=rng.getrandbits(63))
             game = Game(simulator)
             if _SPLITS[int(game.task, 16) % len(_SPLITS)] == split:
                 return game
         raise EnvFault(f"{self._id} has too few different tasks to have a {split} split.")
+
+
+def _bounded(place: Callable[..., Any]) -> Callable[..., Any]:
+    """minigrid tries for ever to place the agent in a crowded room. This error makes it start over."""
+    calls = itertools.count(1)
+
+    def bounded(*args: Any, **kwargs: Any) -> Any:
+        if next(calls) % _ATTEMPTS == 0:
+            raise RecursionError("no room")
+        return place(*args, **kwargs)
+
+    return bounded
 
 
 class Game:
@@ -82,6 +96,13 @@ class Game:
         self.world = self._read()
         self.won = bool(reward > 0)
         self.failed = not self.won and (ended or self.world.lost)
+
+    def in_view(self) -> set[int]:
+        """The cells that minigrid shows: 7 by 7 in front of the agent, but for what walls and doors hide."""
+        world, (_, visible) = self.world, self._simulator.gen_obs_grid()
+        forward, right, size = world.steps[world.facing], world.steps[(world.facing + 1) % 4], len(visible)
+        places = zip(*visible.nonzero(), strict=True)
+        return {int(world.cell + (size - 1 - y) * forward + (x - size // 2) * right) for x, y in places}
 
     def _read(self) -> World:
         simulator = self._simulator

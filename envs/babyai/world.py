@@ -32,6 +32,7 @@ class World(NamedTuple):
     facing: int  # east, south, west, north
     things: tuple[Thing, ...]  # in one order for the whole episode
     todo: tuple[Clause, ...]  # in an order that the mission allows
+    unseen: frozenset[int] = frozenset()  # floor that has never been in view
 
     @property
     def steps(self) -> tuple[int, int, int, int]:
@@ -43,8 +44,9 @@ class World(NamedTuple):
 
     @property
     def lost(self) -> bool:
-        """A box that must be picked up has been opened, which destroys it."""
-        return any(verb in ("pick", "put") and not self.cells_of(targets) for verb, targets, _ in self.todo)
+        """The mission needs a box that has been opened, which destroys it."""
+        needs = (indices for clause in self.todo for indices in (clause.targets, clause.beside) if indices)
+        return not all(map(self.cells_of, needs))
 
     def index_at(self, cell: int) -> int | None:
         return next((index for index, thing in enumerate(self.things) if thing.cell == cell), None)
