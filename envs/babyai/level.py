@@ -42,7 +42,7 @@ class Level:
     def game(self, split: Split, seed: int) -> "Game":
         rng = random.Random(f"{split} {seed}")
         for _ in range(_ATTEMPTS):
-            simulator = copy.copy(self._blank)  # some levels remember their last task's locked room
+            simulator = copy.copy(self._blank)  # so that no task depends on an earlier one
             simulator.place_obj = _bounded(simulator.place_obj)
             with redirect_stdout(io.StringIO()):  # "Sampling rejected"
                 simulator.reset(seed=rng.getrandbits(63))

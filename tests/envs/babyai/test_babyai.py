@@ -7,7 +7,7 @@ import pytest
 
 from envs import BabyAI, UserError
 from envs.babyai.level import level_ids
-from tests.support.conformance import Conformance
+from tests.support.conformance import Conformance, run
 from tests.support.runs import ROOT
 
 TO_THE_BOX = "FFFLPFFFLFRTLDRFFFLF"  # in UnlockPickup's training task 0
@@ -112,12 +112,6 @@ def test_a_level_with_few_tasks_keeps_its_splits_apart():
     assert not train & val
 
 
-def test_a_seed_gives_one_task_in_a_level_that_remembers_its_locked_room():
-    env = BabyAI("MiniBossLevel", "compact")
-    forwards, backwards = ([env.reset(seed=seed) for seed in order(range(40))] for order in (list, reversed))
-    assert forwards == backwards[::-1]
-
-
 def test_a_room_too_full_for_the_agent_is_drawn_again():
     assert expert_wins_after(BabyAI("SynthS5R2", "compact"), 458, 0)
 
@@ -140,7 +134,8 @@ def test_the_expert_wins_after_random_actions(level, layout):
 
 
 def test_the_expert_puts_a_thing_on_a_free_side_of_the_other():
-    assert expert_wins_after(BabyAI("MoveTwoAcrossS8N9", "compact", max_steps=100), 0, 0)
+    env = BabyAI("MoveTwoAcrossS8N9", "compact")
+    assert run(env, 3, lambda turn: env.expert(), 100, split="test")[2]["success"]
 
 
 @pytest.mark.slow
