@@ -27,8 +27,8 @@ def main(run: str, rounds: int = 3) -> None:
         data, options = setup.data, setup.data.options
         program = partial(Program, "agent.solve", "train.jsonl", "val.jsonl", "test.jsonl", "question")
         pools = {"Tasks": data.playground.train_pool, "Program": options.pool(program)}
-        groups = options.episodes_per_epoch // options.group_size
-        epoch = Epoch(0, "rl", groups, options.group_size, 0, 0, lambda tasks: [])
+        groups = options.episodes_per_epoch // options.episodes_a_task
+        epoch = Epoch(0, "rl", groups, options.episodes_a_task, 0, 0, lambda tasks: [])
         settings = data.playground.sampling_settings(options.temperature)
         seconds = {name: [] for name in pools}
         with closing(pools["Program"]):

@@ -29,7 +29,10 @@ def train(
     kl_coef: float = 0.01,
 ) -> None:
     quieten_libraries()
-    algorithm = [KL(kl_coef, placement="loss" if grpo else "reward"), Advantages("grpo" if grpo else "gae")]
+    algorithm = [
+        KL(kl_coef, placement="loss" if grpo else "reward"),
+        Advantages("grpo") if grpo else Advantages(),
+    ]
     trainer = Trainer(
         accelerator=DEVICE.type,
         devices=1,

@@ -8,7 +8,7 @@ model:
   quantization: nf4
   lora_rank: 16
   sft_lr: 2.0e-4
-  lr: 1.0e-5
+  lr: 3.0e-5
   critic_lr: 1.0e-4
   critic_layers: 9 # a third of the blocks
   activation_checkpointing: auto
@@ -34,9 +34,5 @@ data:
 phases:
   sft_epochs: 1
   critic_warmup_epochs: 2
-advantages:
-  estimator: gae
-  gamma: 0.99
-  lam: 0.9
 kl:
   coef: 0.01

@@ -36,9 +36,5 @@ data:
 phases:
   sft_epochs: 1
   critic_warmup_epochs: 4
-advantages:
-  estimator: gae
-  gamma: 0.99
-  lam: 0.9
 kl:
   coef: 0.01

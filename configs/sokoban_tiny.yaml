@@ -11,6 +11,7 @@ model:
   lr: 5.0e-4
   anneal_lr: true
   critic_lr: 2.0e-3
+  critic_layers: 1
   micro_batch_tokens: 16384
 data:
   env:
@@ -35,10 +36,6 @@ data:
   max_context_tokens: 256
 phases:
   sft_epochs: 1
-  critic_warmup_epochs: 3
-advantages:
-  estimator: gae
-  gamma: 0.99
-  lam: 0.9
+  critic_warmup_epochs: 1
 kl:
   coef: 0.01

@@ -1,17 +1,16 @@
 # SmolLM2-135M on WebShop, on a CPU. docs/results.md has the command and the figures.
 seed_everything: 0
 trainer:
-  max_epochs: 18
+  max_epochs: 22
   max_time: "00:01:55:00"
-  check_val_every_n_epoch: 18
+  check_val_every_n_epoch: 22
   num_sanity_val_steps: 0
 model:
   base_model: HuggingFaceTB/SmolLM2-135M-Instruct
   sft_lr: 1.0e-3
   lr: 1.0e-4
   anneal_lr: true
-  critic_layers: 12
-  critic_memory: 4096
+  critic_layers: 2
   skip_flat_groups: true
 data:
   env:
@@ -22,8 +21,7 @@ data:
   demos: 96
   sft_minibatch_size: 2
   episodes_per_epoch: 96
-  group_size: 2
-  minibatch_size: 24
+  minibatch_size: 16
   val_episodes: 96
   parallel_episodes: 96
   max_turns: 10

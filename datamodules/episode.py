@@ -67,6 +67,8 @@ class Turn:
     cut_in_reasoning: bool = False  # one kind of malformed
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each with a name and arguments
     sees_results: bool = False  # its observation is what tools returned
+    state: str | None = None  # as the environment names the one that it answered
+    privileged_ids: list[int] = field(default_factory=list)  # the critic alone reads them, after the prompt
 
     if TYPE_CHECKING:  # until its stage, reading one raises AttributeError
         scores: Scores = field(init=False)

@@ -1,6 +1,7 @@
 """The `data` options, and the parts that they make."""
 
 import datetime
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ from datamodules.workers.pool import EnvFactory, EnvPool
 from envs.base import Split
 from envs.errors import UserError
 
+USUAL_GROUP_SIZE = 4
+
 
 @dataclass(frozen=True)
 class DataOptions:
@@ -26,7 +29,7 @@ class DataOptions:
         env: Makes one instance of the environment. A run of SFT alone, on a file, needs none.
         val_env: Makes the environment for held-out tasks, if that is a different one.
         episodes_per_epoch: Episodes played in each epoch after SFT.
-        group_size: Episodes that play the same task.
+        group_size: Episodes that play the same task; null is 4, or else 2 or 1, to divide the epoch's.
         minibatch_size: Episodes in one optimiser step.
         passes: Times that each epoch's episodes are trained on, after SFT.
         sft_minibatch_size: Demonstrations in one optimiser step; null is `minibatch_size`.
@@ -69,7 +72,7 @@ class DataOptions:
     env: EnvFactory | None = None
     val_env: EnvFactory | None = None
     episodes_per_epoch: int = 64
-    group_size: int = 1
+    group_size: int | None = None
     minibatch_size: int = 16
     passes: int = 1
     sft_minibatch_size: int | None = None
@@ -132,7 +135,7 @@ class DataOptions:
             outage_timeout=self.outage_timeout,
         )
         require_fraction("data", max_failure_rate=self.max_failure_rate)
-        if self.episodes_per_epoch % self.group_size:
+        if self.episodes_per_epoch % self.episodes_a_task:
             raise UserError(
                 f"data.episodes_per_epoch={self.episodes_per_epoch} must be a multiple of "
                 f"data.group_size={self.group_size}."
@@ -150,6 +153,10 @@ class DataOptions:
         if "" in (self.stop_strings or []):
             raise UserError("data.stop_strings holds an empty string, which would end every reply at once.")
         self.today()
+
+    @property
+    def episodes_a_task(self) -> int:
+        return self.group_size or math.gcd(self.episodes_per_epoch, USUAL_GROUP_SIZE)
 
     @property
     def demos_a_step(self) -> int:

@@ -80,7 +80,7 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
 
     def _follow_strategy(self, number: int, phase: Phase) -> Rollout:
         options, started = self.options, time.perf_counter()
-        groups = options.episodes_per_epoch // options.group_size
+        groups = options.episodes_per_epoch // options.episodes_a_task
         used = len(self._demonstrations) + (number - self.schedule.sft_epochs) * groups
         if self._next_task and self._next_task[0] == number:  # a resumed run may have other counts
             used = self._next_task[1]
@@ -92,7 +92,7 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
             offered.update(own.episodes)
             return own.episodes
 
-        epoch = Epoch(number, phase, groups, options.group_size, self.seed, used, play)
+        epoch = Epoch(number, phase, groups, options.episodes_a_task, self.seed, used, play)
         episodes = self._strategy.play(epoch)
         if not isinstance(episodes, list) or not all(isinstance(episode, Episode) for episode in episodes):
             name = type(self._strategy).__name__

@@ -8,6 +8,7 @@ from envs.gem import GEM
 from envs.gymnasium import Gymnasium
 from envs.mixture import Mixture
 from envs.remote import Remote
+from envs.repair import Repair
 from envs.sokoban import Sokoban
 from envs.swegym import SWEGym
 from envs.tasks import Program, Tasks
@@ -24,6 +25,7 @@ __all__ = [
     "Outage",
     "Program",
     "Remote",
+    "Repair",
     "SWEGym",
     "Sokoban",
     "Tasks",

@@ -4,16 +4,20 @@ import math
 import re
 import reprlib
 from collections.abc import Collection, Mapping
+from operator import methodcaller
 from typing import Any
+
+from pydantic_core import to_json
 
 from envs.errors import EnvFault
 from envs.messages import Observation
 
 MAX_REWARD = 1e15  # its square, which a variance or a critic's loss takes, must fit float32
 NAMES = ("task", "env", "cluster")
+TEXTS = ("state", "privileged")
 UNSCORED = "unscored_at_limit"  # a limit ended the episode, and whatever pays it gave no verdict
 # Anything else in `info` is not read, so it may be large or impossible to pickle.
-READ_INFO = (*NAMES, "success", "actions", "metrics", UNSCORED)
+READ_INFO = (*NAMES, *TEXTS, "success", "actions", "metrics", UNSCORED)
 
 
 def checked_reset(result: Any) -> tuple[str | Observation, dict[str, Any]]:
@@ -77,6 +81,8 @@ def _info(given: Mapping[str, Any]) -> dict[str, Any]:
     """None counts as left out."""
     info = {key: value for key, value in given.items() if value is not None or key not in READ_INFO}
     info |= {name: str(info[name]) for name in NAMES if name in info}
+    texts = {name: _as_text(info.pop(name)) for name in TEXTS if name in info}
+    info |= {name: text for name, text in texts.items() if text is not None}
     if "success" in given:
         info["success"] = checked_flag(given["success"], "info['success']", only_0_or_1=True)
     if isinstance(actions := info.pop("actions", None), Collection) and not isinstance(actions, str):
@@ -84,6 +90,14 @@ def _info(given: Mapping[str, Any]) -> dict[str, Any]:
     if "metrics" in info:
         info["metrics"] = _metrics(info["metrics"])
     return info
+
+
+def _as_text(value: Any) -> str | None:
+    """Data as JSON. Any other object counts as left out, since its text may be the same in every state."""
+    try:
+        return value if isinstance(value, str) else to_json(value, fallback=methodcaller("tolist")).decode()
+    except (AttributeError, ValueError):
+        return None
 
 
 def _metrics(given: Any) -> dict[str, float]:

@@ -255,7 +255,7 @@ class Agent(FixedOptions, LightningModule):
 
     @cached_property
     def algorithm(self) -> Algorithm:
-        """Turn-PPO's, for an agent that is used alone."""
+        """The default, for an agent that is used alone."""
         return Algorithm(self.options.loss_settings())
 
     @property
@@ -287,7 +287,9 @@ class Agent(FixedOptions, LightningModule):
     def check_critic(self) -> None:
         data = self._parts.data.options
         if self.has_critic:
-            self.blueprint.critic.check(self.algorithm, data.episodes_per_epoch * data.max_turns)
+            self.blueprint.critic(self.algorithm).check(
+                self.algorithm, data.episodes_per_epoch * data.max_turns
+            )
 
     def configure_model(self) -> None:
         if not hasattr(self, "backbone"):
@@ -309,9 +311,9 @@ class Agent(FixedOptions, LightningModule):
         self.sampler.prepare(SamplerSetup(*base, *limits))
         self.backbone = backbone = blueprint.load(device, self.has_critic)
         if self.has_critic:
-            blueprint.critic.ranks = self.ranks
-            blueprint.critic.build(width)
-            self._critic = blueprint.critic.to(device)
+            (critic := blueprint.critic(self.algorithm)).ranks = self.ranks
+            critic.build(width)
+            self._critic = critic.to(device)
             for layer in (one for one in self._critic.modules() if isinstance(one, torch.nn.Dropout)):
                 layer.p = 0.0  # or a state's value would differ between scoring and the step
         self.sampler.attach(backbone, self.tokenizer)

@@ -9,8 +9,9 @@ from peft import LoraConfig
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from envs.errors import UserError
+from modules.algorithm.choices import Algorithm
 from modules.checks.path import describe_path, settle_path
-from modules.critics import Critic, RememberingCritic, TrainedCritic
+from modules.critics import Critic, FittedCritic, RememberingCritic, TrainedCritic
 from modules.model import loading
 from modules.model.architecture import path_of
 from modules.model.backbone import Backbone
@@ -100,11 +101,12 @@ class Blueprint:
         quantized = self._options.quantization == "nf4"
         return describe_path(self.config, *path, quantized, self._options.trust_remote_code)
 
-    @cached_property
-    def critic(self) -> Critic:
+    def critic(self, algorithm: Algorithm) -> Critic:
         """Not yet built, and never where the estimator needs none."""
-        memory = self._options.critic_memory
-        return self._options.critic or (RememberingCritic(memory) if memory else TrainedCritic())
+        if memory := self._options.critic_memory:
+            return RememberingCritic(memory)
+        usual = FittedCritic(algorithm.credit.gamma) if algorithm.fits_values else TrainedCritic()
+        return self._options.critic or usual
 
     def load(self, device: torch.device, has_critic: bool) -> Backbone:
         options, (start_from, lora) = self._options, self.start

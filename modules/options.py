@@ -29,7 +29,7 @@ class AgentOptions:
         lora_targets: Names of the layers to adapt; null is every linear layer but the LM head, for which
             `all-linear` may stand in a list.
         critic_layers: The critic runs the first N blocks; null is all.
-        level: The unit of ratio, clip and value.
+        level: The unit of value and advantage, and by default of ratio and clip.
         objective: `clip` is PPO's clipped ratio times the advantage; `reinforce` is the log-prob times it.
             Or the import path of your own function.
         clip: PPO's ε.
@@ -65,7 +65,8 @@ class AgentOptions:
             that are like it, in place of being trained. It suits tasks that recur; null trains it.
         skip_flat_groups: Leaves a group whose returns are all equal out of the policy's update, which saves
             its time. The critic still learns from it.
-        critic: A subclass of `modules.critics.Critic`; null is a linear head that is trained.
+        critic: A subclass of `modules.critics.Critic`; null is the estimator's own.
+        clip_level: The unit of ratio and clip; null is `level`.
     """
 
     base_model: str
@@ -82,8 +83,8 @@ class AgentOptions:
     value_clip: float | None = None
     entropy_coef: float = 0.0
     stop_kl: float | None = None
-    loss_divisor: float | None = None
-    lr: float = 1e-5
+    loss_divisor: float | None = 32.0
+    lr: float = 5e-5
     anneal_lr: bool = False
     sft_lr: float = 2e-4
     critic_lr: float = 1e-4
@@ -103,6 +104,7 @@ class AgentOptions:
     critic_memory: int | None = None
     skip_flat_groups: bool = False
     critic: Critic | None = None
+    clip_level: Level | None = None
 
     def __post_init__(self) -> None:
         require_positive(
@@ -147,6 +149,7 @@ class AgentOptions:
             self.entropy_coef,
             self.importance_cap,
             self.skip_flat_groups,
+            self.clip_level,
         )
 
     def dequantized_bytes(self, device: torch.device) -> int:

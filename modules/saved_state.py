@@ -52,6 +52,7 @@ class SavedState:
         checkpoints.check_base(checkpoint, self.base_model, self.backbone.causal_lm)
         checkpoints.drop_adapters_outside(checkpoint, self.backbone.decoder_name, self.weights())
         checkpoints.change_critic(checkpoint, self._shape(), self.weights())
+        checkpoints.change_fit(checkpoint, self.weights())
         self.backbone.policy_version = checkpoint.get("policy_version", 0)
         if checkpoint["grad_scaler"]:
             self.scaler.load_state_dict(checkpoint["grad_scaler"])

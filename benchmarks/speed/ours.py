@@ -66,6 +66,7 @@ def run(setup: Setup, critic_layers: int) -> Cost:
         level="turn" if critic_layers else "token",
         critic_layers=critic_layers or None,
         lr=0.0,
+        loss_divisor=None,  # as TRL's GRPO divides
         max_grad_norm=None,
         importance_cap=None,  # TRL weights only the samples of vLLM
         micro_batch_tokens=setup.micro_batch_tokens,

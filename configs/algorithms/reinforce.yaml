@@ -9,3 +9,5 @@ advantages:
   whiten: false
 kl:
   placement: reward
+data:
+  group_size: 1

@@ -11,3 +11,5 @@ advantages:
   whiten: true
 kl:
   placement: reward
+data:
+  group_size: 1

@@ -1,4 +1,4 @@
-# Turn-PPO: one value, one advantage and one clipped ratio for each turn.
+# Turn-PPO as its paper has it: one value, one advantage and one clipped ratio for each turn.
 model:
   level: turn
   objective: clip
@@ -10,3 +10,5 @@ advantages:
   whiten: true
 kl:
   placement: reward
+data:
+  group_size: 1

@@ -1,4 +1,4 @@
-# All seven algorithms on WebShop, with equal episodes and the same search for the learning rate.
+# The papers' seven algorithms on WebShop, with equal episodes and the same search for the learning rate.
 configs: [configs/webshop.yaml, configs/studies/sizes/webshop.yaml]
 grid:
   algorithm:

@@ -137,6 +137,9 @@ class Chat:
         """Once, for it and for the prompts that follow it."""
         return self._reply_of(turn).parsed
 
+    def literal(self, text: str) -> list[int]:
+        return self._encoding.literal(text)
+
     def decode(self, ids: list[int]) -> str:
         return self._encoding.decode(ids)
 

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
+from datamodules.chat.transcript import digest
 from datamodules.episode import End, Episode
 from datamodules.playing.conversation import Conversation
 from datamodules.playing.exchange import Answer
@@ -58,6 +59,7 @@ class Game:
         """Begin one turn."""
         turn, action = self.conversation.answer(answer, len(self.episode.turns) + 1 >= self.rules.max_turns)
         turn.reward = -self.rules.format_penalty if turn.malformed else 0.0
+        turn.state, turn.privileged_ids = self._state(), self._privileged_ids(turn.context_ids)
         self.episode.add(turn)
         self._unanswered, self._refusals = "", 0
         self._begin(self._step(action))
@@ -78,6 +80,14 @@ class Game:
         self.pool.give_back(
             self.env, broken=self.episode.end == "error" and not self.episode.hit_context_limit
         )
+
+    def _state(self) -> str | None:
+        return digest(self.info["state"]).hex() if "state" in self.info else None
+
+    def _privileged_ids(self, context_ids: list[int]) -> list[int]:
+        """As many as the context has room for."""
+        text, room = self.info.get("privileged", ""), self.rules.max_context_tokens - len(context_ids)
+        return self.rules.chat.literal(text[: self.rules.max_observation_chars])[:room] if text else []
 
     def _begin(self, calls: Calls[None]) -> None:
         self._calls = calls
@@ -136,7 +146,8 @@ class Game:
             self._finish("terminated")
         elif truncated or len(self.episode.turns) >= rules.max_turns:
             final = [] if truncated and self.conversation.dialect.scores_a_cut else self.context_ids
-            self.episode.final_context_ids = final if 0 < len(final) <= rules.max_context_tokens else None
+            if 0 < len(final) <= rules.max_context_tokens:
+                self.episode.final_context_ids = final + self._privileged_ids(final)
             self._finish("truncated")
         else:
             yield from self._make_room()

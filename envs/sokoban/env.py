@@ -63,7 +63,8 @@ class Sokoban(Env):
         seed = random.SystemRandom().getrandbits(63) if seed is None else operator.index(seed)
         self._board = self._generator.board(split_of(options), seed)
         self._moves_left, self._plans = self._per_episode, {}
-        return self._observation(), {"task": f"{digest(self._board.text()):016x}", "actions": list(MOVES)}
+        task, observation = f"{digest(self._board.text()):016x}", self._observation()
+        return observation, {"task": task, "actions": list(MOVES), "state": observation}
 
     def step(self, action: str) -> StepResult:
         reward = 0.0
@@ -76,8 +77,9 @@ class Sokoban(Env):
             if not moves:
                 self._moves_left -= 1  # or idling would never run out of time
         solved = self._current().solved
-        info = {"success": solved, "actions": list(MOVES) if self._moves_left and not solved else []}
-        return self._observation(), reward, solved, not solved and not self._moves_left, info
+        info: Info = {"success": solved, "actions": list(MOVES) if self._moves_left and not solved else []}
+        observation = info["state"] = self._observation()
+        return observation, reward, solved, not solved and not self._moves_left, info
 
     def expert(self) -> str:
         """The next moves of a shortest solution; any move where a box is stuck."""

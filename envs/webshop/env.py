@@ -89,6 +89,7 @@ class WebShop(Env):
             "task": goal.task_id,
             "cluster": goal.asin,
             "actions": self._episode.actions(),
+            "state": "start",
         }
 
     def step(self, action: str) -> StepResult:

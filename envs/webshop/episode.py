@@ -60,7 +60,7 @@ class Episode:
 
     def _result(self, observation: str, reward: float = 0.0) -> StepResult:
         done = self._session.place == "done"
-        info: Info = {"actions": self.actions()}
+        info: Info = {"actions": self.actions(), "state": self._session.state}
         if done:
             info["success"] = self._session.reward == 1.0
         return observation, reward, done, False, info

@@ -38,6 +38,16 @@ class Session:
     def product(self) -> Product:
         return self.catalogue.product(self.hits[self.rank - 1])
 
+    @property
+    def state(self) -> str:
+        """All that decides what a click earns, though a page may not show it. The way there is left out."""
+        if self.place in ("start", "done"):
+            return self.place
+        if self.place == "results":
+            return f"results {self.page_number} {self.hits}"
+        choices = sorted(self.chosen.items()), sorted(self.reveals.items())
+        return f"{self.place} {self.hits[self.rank - 1]} {choices}"
+
     def results(self, per_page: int) -> dict[int, Product]:
         """The products of the current result page, by rank."""
         first = (self.page_number - 1) * per_page

@@ -8,7 +8,7 @@ model:
   base_model: Qwen/Qwen2.5-1.5B-Instruct
   sft_lr: 2.0e-4
   lr: 2.0e-5
-  level: token
+  critic_layers: 2
 data:
   env:
     class_path: envs.Tasks
@@ -29,7 +29,3 @@ data:
   val_temperature: 0
 phases:
   sft_epochs: 1
-advantages:
-  estimator: grpo
-kl:
-  placement: loss

@@ -6,8 +6,8 @@ model:
   base_model: Qwen/Qwen2.5-1.5B-Instruct
   sft_lr: 2.0e-4
   lr: 2.0e-5
+  critic_layers: 2
   anneal_lr: true
-  level: token
 data:
   env:
     class_path: envs.Tasks
@@ -22,7 +22,6 @@ data:
   demos: demos.jsonl
   sft_minibatch_size: 2
   episodes_per_epoch: 64
-  group_size: 4
   minibatch_size: 16
   val_episodes: 200
   max_turns: 3
@@ -31,8 +30,6 @@ data:
   val_temperature: 0
 phases:
   sft_epochs: 3
-advantages:
-  estimator: grpo
 kl:
   coef: 0
   track: false

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from datamodules.episode import Episode, Rollout
 from envs.errors import UserError
-from modules.algorithm.credit import ESTIMATORS, Credit, in_flat_groups
+from modules.algorithm.by_group import ESTIMATORS
+from modules.algorithm.credit import Credit, in_flat_groups
 from modules.algorithm.functions import Chosen, choose
 from modules.algorithm.objectives import Level, clipped_surrogate, reinforce
 
@@ -28,6 +29,11 @@ class LossSettings:
     entropy_coef: float = 0.0
     importance_cap: float | None = None
     skip_flat_groups: bool = False
+    clip_level: Level | None = None
+
+    @property
+    def ratio_level(self) -> Level:
+        return self.clip_level or self.level
 
     @cached_property
     def function(self) -> Chosen:
@@ -95,6 +101,12 @@ class Algorithm:
     @property
     def has_critic(self) -> bool:
         return self.credit.needs_critic
+
+    @property
+    def fits_values(self) -> bool:
+        """Whether a linear fit revises the critic's values. It knows only whole turns' real returns."""
+        is_plain = self.loss.level == "turn" and not (self.loss.value_clip or self.credit.bootstrap_truncated)
+        return self.credit.joins_graph and is_plain
 
     def skipped(self, rollout: Rollout) -> set[Episode]:
         """Those that the policy's update leaves out."""

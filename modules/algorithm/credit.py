@@ -1,7 +1,6 @@
 """From rewards and values to each turn's credit, by whichever estimator is chosen."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,49 +12,11 @@ from datamodules.checks import require_fraction, require_non_negative
 from datamodules.episode import Episode, Turn, TurnCredit, turns_of
 from envs.errors import UserError
 from modules.algorithm import estimators
+from modules.algorithm.by_group import ESTIMATORS, Each, Estimate, graph_gae
 from modules.algorithm.functions import Chosen, choose
 from modules.algorithm.objectives import Level
 
-Each = Sequence[Tensor]  # one for each episode of a group
-
-
-def _gae(rewards: Each, values: Each, final_values: Sequence[float], gamma: float, lam: float) -> Each:
-    episodes = zip(rewards, values, final_values, strict=True)
-    return [estimators.gae(earned, expected, gamma, lam, final) for earned, expected, final in episodes]
-
-
-def _monte_carlo(rewards: Each, values: Each, final_values: Sequence[float], gamma: float) -> Each:
-    episodes = zip(rewards, values, final_values, strict=True)
-    return [estimators.monte_carlo(earned, expected, gamma, final) for earned, expected, final in episodes]
-
-
-def _grpo(rewards: Each, penalties: Each, divide_by_std: bool) -> Tensor:
-    return estimators.grpo(estimators.totals(rewards), divide_by_std, estimators.totals(penalties))
-
-
-def _rloo(rewards: Each) -> Tensor:
-    return estimators.rloo(estimators.totals(rewards))
-
-
-def _gigpo(
-    rewards: Each,
-    penalties: Each,
-    episodes: list[Episode],
-    gamma: float,
-    step_weight: float,
-    divide_by_std: bool,
-) -> Each:
-    states = [[turn.observation for turn in episode.turns] for episode in episodes]
-    return estimators.gigpo(rewards, states, gamma, step_weight, divide_by_std, penalties)
-
-
-ESTIMATORS: dict[str, Callable[..., Any]] = {
-    "gae": _gae,
-    "monte_carlo": _monte_carlo,
-    "grpo": _grpo,
-    "rloo": _rloo,
-    "gigpo": _gigpo,
-}
+GRAPH_WEIGHT = 0.4  # of the graph's part in `graph_gae`, where the critic's has a root mean square of 1
 _SETTINGS = ("gamma", "lam", "divide_by_std", "step_weight")
 _OFFERED = ("rewards", "penalties", "values", "final_values", "episodes", *_SETTINGS)
 
@@ -65,21 +26,22 @@ class Credit:
     """How rewards become credit.
 
     Args:
-        estimator: `gae` and `monte_carlo` use a critic. `grpo`, `rloo` and `gigpo` compare the episodes of
-            a group, and build none. Or the import path of your own function.
-        gamma: The discount of `gae`, `monte_carlo` and `gigpo`, applied once a turn. With a critic at
-            token level it is applied once a reply token.
+        estimator: `graph_gae` joins a critic with the graph of each group's states. `gae` and `monte_carlo`
+            use a critic alone. `grpo`, `rloo`, `gigpo` and `graph` compare the episodes of a group, and build
+            none. Or the import path of your own function.
+        gamma: The discount of all but `grpo` and `rloo`, applied once a turn. With a critic at token level it
+            is applied once a reply token.
         lam: GAE's λ.
         whiten: Gives the rollout's advantages mean 0 and standard deviation 1 before the loss; null does
             so only with a critic.
         bootstrap_truncated: Values the state in which the turn limit stopped an episode, in place of 0.
-        divide_by_std: Whether `grpo` and `gigpo` divide by the group's standard deviation.
-        step_weight: The weight of `gigpo`'s comparison between turns that share an observation.
+        divide_by_std: Whether `grpo`, `gigpo` and `graph` divide by the group's standard deviation.
+        step_weight: Scales the comparison that `gigpo` and `graph` make between turns that share a state.
     """
 
-    estimator: str = "gae"
-    gamma: float = 0.99
-    lam: float = 0.9
+    estimator: str = "graph_gae"
+    gamma: float = 0.98
+    lam: float = 0.7
     whiten: bool | None = None
     bootstrap_truncated: bool = False
     divide_by_std: bool = True
@@ -90,9 +52,9 @@ class Credit:
         require_non_negative("advantages", step_weight=self.step_weight)
         wants, name = self.function.wants, self.function.label.partition("=")[2]
         if not self.divide_by_std and "divide_by_std" not in wants:
-            raise UserError(f"advantages.divide_by_std is an option of grpo and gigpo, not of {name}.")
+            raise UserError(f"advantages.divide_by_std is an option of grpo, gigpo and graph, not of {name}.")
         if self.step_weight != 1 and "step_weight" not in wants:
-            raise UserError(f"advantages.step_weight is an option of gigpo, not of {name}.")
+            raise UserError(f"advantages.step_weight is an option of gigpo and graph, not of {name}.")
 
     @cached_property
     def function(self) -> Chosen:
@@ -102,6 +64,10 @@ class Credit:
     def needs_critic(self) -> bool:
         return "values" in self.function.wants
 
+    @property
+    def joins_graph(self) -> bool:
+        return self.function.function is graph_gae
+
     def assign(self, episodes: list[Episode], level: Level) -> None:
         """Give each turn its `credit`.
 
@@ -109,17 +75,18 @@ class Credit:
         loss then gets only the KL term, at its own scale.
         """
         turns, needs_critic = turns_of(episodes), self.needs_critic
-        advantages = self._estimate(episodes, level)
+        advantages, value_errors, standardised = self._estimate(episodes, level)
+        advantages = advantages + GRAPH_WEIGHT * (advantages.square().mean().sqrt() or 1.0) * standardised
         if self.rewards_teach(episodes, level):
             whitens = needs_critic if self.whiten is None else self.whiten
             for_loss = estimators.standardise(advantages) if whitens else advantages
         else:
-            for_loss = self._estimate(episodes, level, only_kl=True) if needs_critic else advantages
+            for_loss = self._estimate(episodes, level, only_kl=True)[0] if needs_critic else advantages
         units = units_of(turns, level)
-        for turn, raw, scaled in zip(turns, advantages.split(units), for_loss.split(units), strict=True):
-            turn.credit = TurnCredit(
-                raw, scaled.clone(), raw + turn.scores.values if needs_critic else raw[:0]
-            )
+        parts = (figures.split(units) for figures in (advantages, for_loss, value_errors))
+        for turn, raw, scaled, error in zip(turns, *parts, strict=True):
+            targets = error + turn.scores.values if needs_critic else raw[:0]
+            turn.credit = TurnCredit(raw, scaled.clone(), targets)
 
     def returns_to_go(self, episodes: list[Episode], level: Level) -> Tensor:
         return torch.cat(
@@ -129,8 +96,8 @@ class Credit:
     def rewards_teach(self, episodes: list[Episode], level: Level, final_values: bool = True) -> bool:
         """Whether they tell any episode from another. Bootstrapped `final_values` stand for later rewards."""
         if not self.needs_critic:
-            return bool(self._estimate(episodes, level, without_kl=True).any())
-        if "episodes" in self.function.wants:
+            return bool(self._estimate(episodes, level, without_kl=True)[0].any())
+        if "episodes" in self.function.wants and not self.joins_graph:
             return True  # it may read more in them than their rewards
         if final_values and len({episode.final_value for episode in episodes}) > 1:
             return True
@@ -144,7 +111,7 @@ class Credit:
     def _estimate(
         self, episodes: list[Episode], level: Level, only_kl: bool = False, without_kl: bool = False
     ) -> Tensor:
-        """One advantage for each unit, episode after episode."""
+        """The rows of an `Estimate`, with an entry for each unit, episode after episode."""
         function, needs_critic, credit = self.function, self.needs_critic, dict[Episode, Tensor]()
         steps: Level = level if needs_critic else "turn"
         for group in groups_of(episodes):
@@ -159,13 +126,13 @@ class Credit:
                 penalties = list(map(torch.zeros_like, penalties))
             inputs = {"rewards": rewards, "penalties": penalties, "values": values, "final_values": finals}
             given = function(**inputs, episodes=group, **{name: getattr(self, name) for name in _SETTINGS})
-            credit.update(zip(group, _checked(function.label, given, rewards), strict=True))
-        per_step = torch.cat([credit[episode] for episode in episodes]).float()
-        return (
-            per_step
-            if needs_critic
-            else per_step.repeat_interleave(torch.tensor(units_of(turns_of(episodes), level)))
-        )
+            if not isinstance(given, Estimate):
+                plain = _checked(function.label, given, rewards)
+                given = Estimate(plain, plain, list(map(torch.zeros_like, plain)))
+            credit.update(zip(group, map(torch.stack, zip(*given, strict=True)), strict=True))
+        per_step = torch.cat([credit[episode] for episode in episodes], dim=1).float()
+        units = torch.tensor(units_of(turns_of(episodes), level))
+        return per_step if needs_critic else per_step.repeat_interleave(units, dim=1)
 
 
 def _checked(label: str, given: Any, rewards: Each) -> list[Tensor]:

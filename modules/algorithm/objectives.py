@@ -20,6 +20,13 @@ def sum_by_turn(per_token: Tensor, lengths: list[int]) -> Tensor:
     return torch.stack([turn.sum() for turn in per_token.split(lengths)])
 
 
+def shared_by_turn(log_ratios: Tensor, lengths: list[int]) -> Tensor:
+    """Each token takes its turn's log-ratio, and keeps its own gradient (as in arXiv 2507.18071)."""
+    fixed = log_ratios.detach()
+    of_turns = [turn.sum().expand(len(turn)) for turn in fixed.split(lengths)]
+    return torch.cat(of_turns) + (log_ratios - fixed)
+
+
 def clipped_surrogate(log_ratios: Tensor, advantages: Tensor, clip: float) -> tuple[Tensor, Tensor]:
     """PPO's loss (Schulman et al., arXiv 1707.06347), and whether each ratio lies outside the clip range.
 

@@ -1,4 +1,4 @@
-"""The default critic: a linear head, trained with its adapter."""
+"""The paper's critic: a linear head, trained with its adapter."""
 
 import torch
 from torch import Tensor, nn

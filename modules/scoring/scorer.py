@@ -91,7 +91,11 @@ class Scorer:
         self, head: Callable[[Tensor], Tensor], turns: Sequence[Turn], level: Level
     ) -> Iterator[tuple[list[Turn], Tensor]]:
         """A pack's turns, and their units' values end to end. Each is read just before its unit."""
-        spans = [Span(turn.context_ids, 1) if level == "turn" else _reply_span(turn) for turn in turns]
+        replies = [turn.reply_ids[:-1] if level == "token" else [] for turn in turns]
+        spans = [
+            Span(turn.context_ids + turn.privileged_ids + reply, len(reply) + 1)
+            for turn, reply in zip(turns, replies, strict=True)
+        ]
         for members, hidden in self._states(CRITIC, spans):
             yield [turns[member] for member in members], head(hidden)
 

@@ -105,6 +105,13 @@ def change_critic(checkpoint: dict[str, Any], shape: Mapping[str, Any], own: Map
         del checkpoint.get("optimizer_states", [])[1:]
 
 
+def change_fit(checkpoint: dict[str, Any], own: Mapping[str, Tensor]) -> None:
+    """One estimator's trained critic serves another, with or without the linear fit, which soon relearns."""
+    saved, fit = checkpoint["state_dict"], {"value_head.fit_weights", "value_head.fit_evidence"}
+    kept = {name: weight for name, weight in saved.items() if name in own or name not in fit}
+    checkpoint["state_dict"] = kept | {name: own[name] for name in fit & own.keys() - saved.keys()}
+
+
 def drop_adapters_outside(checkpoint: dict[str, Any], decoder: str, own: Mapping[str, Tensor]) -> None:
     """Release 0.1 put adapters on a vision tower too. No text reached them, so they learnt nothing."""
     saved = checkpoint["state_dict"]

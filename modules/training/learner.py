@@ -23,6 +23,7 @@ from modules.algorithm.objectives import (
     clipped_value_losses,
     importance_weights,
     k3,
+    shared_by_turn,
     sum_by_turn,
     value_losses,
 )
@@ -257,7 +258,7 @@ class Learner:
 
     def _unit_gaps(self, turn: Turn, logprobs: Tensor) -> Tensor:
         gaps = logprobs - turn.sampled_logprobs
-        return gaps.sum(0, keepdim=True) if self.algorithm.loss.level == "turn" else gaps
+        return gaps.sum(0, keepdim=True) if self.algorithm.loss.ratio_level == "turn" else gaps
 
     def _importance_weights(self, turn: Turn, logprobs: Tensor) -> Tensor:
         cap = self.algorithm.loss.importance_cap
@@ -271,24 +272,30 @@ class Learner:
 
     def _turn_losses(self, scored: ScoredReplies, log_ratios: Tensor, kl_coef: float) -> Tensor:
         settings, turns, logprobs = self.algorithm.loss, scored.turns, scored.logprobs
+        by_turn = settings.level == settings.ratio_level == "turn"
+        lengths = scored.lengths if by_turn else [1] * len(logprobs)  # of the loss's units
+        counts = [1] * len(turns) if by_turn else scored.lengths  # of those, in each turn
 
         def by_unit(per_token: Tensor) -> Tensor:
-            return sum_by_turn(per_token, scored.lengths) if settings.level == "turn" else per_token
+            return sum_by_turn(per_token, scored.lengths) if by_turn else per_token
 
-        advantages = _joined((turn.loss_advantages for turn in turns), logprobs)
-        lengths = (
-            logprobs.new_tensor(scored.lengths) if settings.level == "turn" else torch.ones_like(logprobs)
-        )
-        losses, clipped = settings.losses(by_unit(log_ratios), by_unit(logprobs), advantages, lengths)
+        def spread(parts: Iterable[Tensor]) -> Tensor:
+            """A turn's one figure goes to each of its units."""
+            return _joined((part.expand(count) for part, count in zip(parts, counts, strict=True)), logprobs)
+
+        if settings.ratio_level == "turn" and not by_turn:
+            log_ratios = shared_by_turn(log_ratios, scored.lengths)
+        advantages, sizes = spread(turn.loss_advantages for turn in turns), logprobs.new_tensor(lengths)
+        losses, clipped = settings.losses(by_unit(log_ratios), by_unit(logprobs), advantages, sizes)
         self.metrics.mean("policy/clip_fraction", clipped)
         if len(turns[0].scores.importance_weights):
-            losses = losses * _joined((turn.scores.importance_weights for turn in turns), logprobs)
+            losses = losses * spread(turn.scores.importance_weights for turn in turns)
         if kl_coef:
             reference = _joined((turn.scores.reference_logprobs for turn in turns), logprobs)
             losses = losses + kl_coef * by_unit(k3(reference - logprobs))
         if settings.entropy_coef:
             losses = losses - settings.entropy_coef * by_unit(scored.entropies)
-        return sum_by_turn(losses, self._units(turns))
+        return sum_by_turn(losses, counts)
 
     def _units(self, turns: list[Turn]) -> list[int]:
         return units_of(turns, self.algorithm.loss.level)

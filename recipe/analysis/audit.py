@@ -130,12 +130,12 @@ def _play_and_fork(agent: Agent, data: RolloutDataModule, aim: Aim, count: int, 
     tasks = [
         held_out_task("val", index, data.seed, member)
         for index in indices
-        for member in range(options.group_size)
+        for member in range(options.episodes_a_task)
     ]
     how = playground.val_pool, rules, playground.player(options.temperature), playground.pacing
     played = [pair for pair in zip(tasks, collect(tasks, *how), strict=True) if pair[1].trainable]
     groups = [own for index in indices if (own := [pair for pair in played if pair[0].group == index])]
-    at_once = options.episodes_per_epoch // options.group_size
+    at_once = options.episodes_per_epoch // options.episodes_a_task
     for first in range(0, len(groups), at_once):
         _give_credit(agent, [episode for group in groups[first : first + at_once] for _, episode in group])
     chosen = [group[0] for group in groups]

@@ -20,7 +20,7 @@ def connect(
     agent: Agent, data: RolloutDataModule, schedule: Schedule, kl: KL, advantages: Advantages
 ) -> None:
     """Choices that make no algorithm together are refused."""
-    sizes = data.options.group_size, data.options.passes, schedule.critic_warmup_epochs
+    sizes = data.options.episodes_a_task, data.options.passes, schedule.critic_warmup_epochs
     algorithm = Algorithm(agent.options.loss_settings(), advantages.options, kl.options.track, *sizes)
     agent.connect(algorithm, Parts(data, kl, advantages))
     data.connect(agent, schedule)

@@ -16,8 +16,9 @@ from recipe.config.shipped import shipped
 from recipe.config.typed import Config
 
 _POLICY_IN_RL = (
-    "model.lr model.anneal_lr model.objective model.clip model.entropy_coef model.stop_kl model.loss_divisor "
-    "model.importance_cap model.skip_flat_groups kl.coef kl.target kl.placement kl.warn_above"
+    "model.lr model.anneal_lr model.objective model.clip model.clip_level model.entropy_coef model.stop_kl "
+    "model.loss_divisor model.importance_cap model.skip_flat_groups kl.coef kl.target kl.placement "
+    "kl.warn_above"
 )
 _AFTER_SFT = (
     "model.level model.critic_lr model.value_clip data.episodes_per_epoch data.group_size data.passes "
@@ -90,6 +91,8 @@ def _idle(config: Config, agent: Agent, playground: Playground) -> Iterator[tupl
         )
     if model.critic_memory:
         yield "model.critic_lr model.value_clip", "with model.critic_memory the critic takes no steps"
+    if "log_ratios" not in objective.wants:
+        yield "model.clip_level", f"{objective.label} takes no ratio"
     if "clip" not in objective.wants:
         yield "model.clip", f"{objective.label} does not clip"
     if data.passes == 1 and data.minibatch_size >= data.episodes_per_epoch:

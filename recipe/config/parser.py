@@ -37,7 +37,7 @@ OPTIONS: dict[str, Any] = {
 TRAINER_DEFAULTS: dict[str, Any] = {
     "default_root_dir": "runs",
     "devices": 1,
-    "max_epochs": 10,
+    "max_epochs": 40,
     "logger": False,  # metrics.csv is always written; this option adds loggers
     "log_every_n_steps": 1,
     "enable_model_summary": False,

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from datamodules.options import USUAL_GROUP_SIZE
 from envs.errors import UserError
 
 
@@ -28,6 +29,6 @@ def shrink_to_trial(options: Any, fitting: bool) -> None:
     trainer.max_epochs = 1 if only_sft else phases.sft_epochs + phases.critic_warmup_epochs + 1
     trainer.max_steps, trainer.max_time, trainer.num_sanity_val_steps = -1, None, 0
     trainer.limit_train_batches = steps
-    data.episodes_per_epoch = in_whole_groups(data.episodes_per_epoch, data.group_size)
+    data.episodes_per_epoch = in_whole_groups(data.episodes_per_epoch, data.group_size or USUAL_GROUP_SIZE)
     if isinstance(data.demos, int):
         data.demos = min(data.demos, steps * (data.sft_minibatch_size or data.minibatch_size))

@@ -6,6 +6,16 @@ from recipe.config.options_tree import Place, mapped
 from recipe.config.variables import escaped
 
 CONFIG_FORMAT = 1
+# Each default that has changed since release 0.1, as it was. A study names its stored runs by these.
+FIRST_DEFAULTS = {
+    "trainer.max_epochs": 10,
+    "model.lr": 1e-5,
+    "model.loss_divisor": None,
+    "data.group_size": 1,
+    "advantages.estimator": "gae",
+    "advantages.gamma": 0.99,
+    "advantages.lam": 0.9,
+}
 _MOVED = {"recipe.parser.GivenInPython": "recipe.config.given.GivenInPython"}
 
 

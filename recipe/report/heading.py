@@ -8,6 +8,7 @@ from recipe.runs.folder import StoredRun
 
 # By estimator, level and objective.
 ALGORITHMS = {
+    ("graph_gae", "turn", "clip"): "Turn-PPO with the graph",
     ("gae", "turn", "clip"): "Turn-PPO",
     ("gae", "token", "clip"): "Token-PPO",
     ("monte_carlo", "turn", "clip"): "Monte Carlo PPO",
@@ -15,6 +16,7 @@ ALGORITHMS = {
     ("grpo", "token", "clip"): "GRPO",
     ("rloo", "turn", "reinforce"): "RLOO",
     ("gigpo", "token", "clip"): "GiGPO",
+    ("graph", "token", "clip"): "the graph's credit",
 }
 _NAMING_ARGUMENTS = ("train", "catalogue", "games", "tasks", "id", "env_id", "url")
 

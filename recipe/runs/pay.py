@@ -26,6 +26,7 @@ _PAY_NOTHING = {
     "envs.Program": ("train", "val", "test", "split_by"),
     "envs.WebShop": ("layout", "cache_dir"),
     "envs.TextWorld": ("train_games", "cache_dir"),
+    "envs.BabyAI": ("layout",),
     "envs.ALFWorld": ("show_actions", "cache_dir"),
 }
 

@@ -2,16 +2,19 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from envs.errors import UserError
 from recipe import api
 from recipe.build import plain_trainer, set_up
+from recipe.config.arguments import flatten
 from recipe.config.card import refuse_unusable_card
 from recipe.config.cpu_overlay import with_cpu_overlays
 from recipe.config.given import Given
 from recipe.config.typed import Config
+from recipe.config.upgrades import FIRST_DEFAULTS
 from recipe.runs.content import Content
 from recipe.runs.measured import PAYERS
 from recipe.study.spec import Budget, Study, flags
@@ -62,7 +65,16 @@ def _resolve(given: Given, stamps: dict[Path, str]) -> Resolved:
     config = _accepted(given)
     stored, content = config.stored, Content(config.unbuilt, stamps=stamps).digests
     stored["data"]["date"] = config.changed.get("data.date")  # or each run has the day on which it begins
-    return Resolved(stored, dict(config.changed), content, secrets=dict(config.secrets))
+    return Resolved(stored, _beyond_first_defaults(config), content, secrets=dict(config.secrets))
+
+
+def _beyond_first_defaults(config: Config) -> dict[str, Any]:
+    """So that a stored run never stands in for one that a new default makes different."""
+    every, chosen = flatten(config.stored), dict(config.changed)
+    for name, first in FIRST_DEFAULTS.items():
+        chosen.pop(name, None)
+        chosen |= {name: every[name]} if every[name] != first else {}
+    return chosen
 
 
 def _accepted(given: Given) -> Config:

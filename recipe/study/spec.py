@@ -89,6 +89,7 @@ class Study(BaseModel, strict=True, extra="forbid"):
     configs: Annotated[list[str], BeforeValidator(_listed)] = []
     options: Options = {}
     grid: dict[Name, Any] = {}
+    rows: dict[Name, Options] = {}
     seeds: list[int] = [0, 1, 2]
     out: str = ""
     search: dict[Name, Any] = {}
@@ -110,13 +111,14 @@ class Study(BaseModel, strict=True, extra="forbid"):
         self._check()
 
     def settings(self) -> list[Setting]:
-        """Later options win: `configs`, `options`, the axes' overlay files, then the axes' other options."""
+        """Later options win: `configs`, `options`, the axes' overlay files, their other options, `rows`."""
         axes, settings, count = self._grid | self._search, [], len(self._grid)
         files = axes.get("config", {})
         whole_paths = len({Path(label).stem for label in files}) < len(files)
         for labels in itertools.product(*axes.values()):
             point = tuple(zip(axes, labels, strict=True))
             chosen = [axes[axis][label] for axis, label in point]
+            chosen.append(self.rows.get(describe(point[:count]), {}))
             overlays = [name for options in chosen for name in _listed(options.get("config"))]
             args = [
                 *flags({"config": self.configs}),
@@ -143,7 +145,11 @@ class Study(BaseModel, strict=True, extra="forbid"):
             raise UserError(f"This study has {count:,} runs, and the limit is {MAX_RUNS:,}.")
         if taken := self.tests.keys() & {"val", "train"}:
             raise UserError(f"A test cannot be named {taken.pop()}: its columns would read as that split's.")
-        varied = [options for axis in axes for options in axis.values()]
+        cells = itertools.product(*self._grid.values())
+        names = [describe(zip(self._grid, labels, strict=True)) for labels in cells]
+        for name in self.rows.keys() - set(names):
+            raise UserError(f"rows names {name!r}, which is no row of the grid. One is {names[0]!r}.")
+        varied = [*(options for axis in axes for options in axis.values()), *self.rows.values()]
         for options in ({"config": self.configs}, self.options, *varied, *self.tests.values()):
             for name in flatten(options).keys() & _SET_BY_SWEEP.keys():
                 raise UserError(f"A study cannot set {name}. {_SET_BY_SWEEP[name]}")

@@ -18,7 +18,14 @@ LOG = "log.txt"
 # Options that change neither SFT nor its validations. Any other option gives a run its own SFT.
 AFTER_SFT = (
     *("advantages", "kl", "phases.critic_warmup_epochs", "trainer.max_epochs"),
-    *("model.level", "model.objective", "model.clip", "model.value_clip", "model.entropy_coef"),
+    *(
+        "model.level",
+        "model.clip_level",
+        "model.objective",
+        "model.clip",
+        "model.value_clip",
+        "model.entropy_coef",
+    ),
     *("model.stop_kl", "model.loss_divisor", "model.lr", "model.anneal_lr", "model.importance_cap"),
     *(
         "model.critic_lr",

@@ -94,6 +94,7 @@ def test_rope_that_depends_on_the_batch_gets_plain_rows(tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", *map(slow, sorted(WITH_VISION.keys() - {"gemma3"}))])
+@pytest.mark.guard
 def test_a_text_model_inside_a_vision_checkpoint_trains_with_no_adapter_on_the_tower(tmp_path, model_type):
     source = save_with_vision(tmp_path / "base", model_type)
     agent = make_agent(source)
@@ -117,6 +118,7 @@ def assert_plain_peft_agrees(agent, source, folder):
 @pytest.mark.parametrize(
     "model_type", ["qwen3_moe", slow("qwen2_moe"), slow("gemma4_text"), slow("qwen3_5_text")]
 )
+@pytest.mark.guard
 def test_fit_says_which_path_runs_and_what_stayed_unquantised(tmp_path, capsys, model_type):
     source = save_architecture(tmp_path / "base", model_type)
     options = {"model.quantization": "nf4", "model.critic_layers": 1, "trainer.max_epochs": 3}

@@ -66,6 +66,7 @@ def test_a_step_copies_no_keys_or_values(tmp_path, monkeypatch):
     assert 0 < long - short < 0.05 * keys_and_values  # the scores, and the lists of slots
 
 
+@pytest.mark.guard
 def test_the_step_compiles_as_one_graph_and_not_again_as_contexts_grow(tiny_model, monkeypatch):
     agent, graphs = make_agent(tiny_model, quantization="nf4"), []
     expected = replies(agent, ENDLESS)

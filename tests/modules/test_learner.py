@@ -38,8 +38,8 @@ def scored_rollout(agent, drift=0.0, episodes=None):
     return rollout
 
 
-def policy_loss(agent, episodes, level, divisor=None):
-    total = 0
+def policy_loss(agent, episodes, level):
+    total, divisor = 0, agent.options.loss_divisor
     for episode in episodes:
         for turn in episode.turns:
             change = plain.logprobs(agent, POLICY, turn, TEMPERATURE) - turn.scores.logprobs
@@ -84,9 +84,29 @@ def test_policy_gradient(tiny_model, budget, level, divisor):
     rollout = scored_rollout(agent, drift=0.2)
     agent.learner.improve_policy(rollout.episodes, rollout)
     assert 0 < agent.metrics.compute()["policy/clip_fraction"] < 1
-    assert_step_matches(
-        agent, POLICY, "policy/loss", lambda: policy_loss(agent, rollout.episodes, level, divisor)
-    )
+    assert_step_matches(agent, POLICY, "policy/loss", lambda: policy_loss(agent, rollout.episodes, level))
+
+
+def test_a_turns_advantage_under_a_token_clip(tiny_model):
+    agent = make_agent(tiny_model, micro_batch_tokens=50, level="turn", clip_level="token")
+    rollout = scored_rollout(agent, drift=0.2)
+    assert {len(turn.loss_advantages) for turn in turns_of(rollout.episodes)} == {1}
+    agent.learner.improve_policy(rollout.episodes, rollout)
+    assert 0 < agent.metrics.compute()["policy/clip_fraction"] < 1
+    assert_step_matches(agent, POLICY, "policy/loss", lambda: policy_loss(agent, rollout.episodes, "token"))
+
+
+def test_equal_token_advantages_under_a_turn_clip_give_the_gradient_of_the_turn_level(tiny_model):
+    agent = make_agent(tiny_model, micro_batch_tokens=50, level="token", clip_level="turn")
+    rollout = scored_rollout(agent, drift=0.2)
+    for turn in turns_of(rollout.episodes):
+        turn.loss_advantages = turn.loss_advantages[0]
+    agent.learner.improve_policy(rollout.episodes, rollout)
+    actual = take_gradients(agent, POLICY)
+    for turn in turns_of(rollout.episodes):
+        turn.credit = replace(turn.credit, loss_advantages=turn.loss_advantages[:1])
+    policy_loss(agent, rollout.episodes, "turn").backward()
+    assert_same_gradient(actual, take_gradients(agent, POLICY))
 
 
 @BUDGETS
@@ -121,7 +141,7 @@ def test_each_units_loss_is_weighted_by_the_truncated_ratio_to_the_sampler(tiny_
 
 
 def test_policy_loss_by_hand(tiny_model):
-    agent, episodes = make_agent(tiny_model), random_episodes(2)
+    agent, episodes = make_agent(tiny_model, loss_divisor=None), random_episodes(2)
     turns = turns_of(episodes)
     for turn, length in zip(turns, (2, 1, 3), strict=True):
         turn.reply_ids = [5] * length
@@ -241,7 +261,7 @@ def test_the_levels_make_the_same_steps_when_each_reply_is_one_token(tiny_model)
 
 @LEVELS
 def test_kl_in_the_loss_and_the_entropy_bonus(tiny_model, level):
-    agent = make_agent(tiny_model, level=level, entropy_coef=0.3, micro_batch_tokens=50)
+    agent = make_agent(tiny_model, level=level, entropy_coef=0.3, loss_divisor=None, micro_batch_tokens=50)
     rollout = scored_rollout(agent, drift=0.1)
     agent.learner.improve_policy(rollout.episodes, rollout, kl_coef=0.2)
 

@@ -44,6 +44,7 @@ CASES = {
 @pytest.mark.parametrize(
     "case", [name if name == "activations" else pytest.param(name, marks=pytest.mark.guard) for name in CASES]
 )
+@pytest.mark.guard
 def test_the_estimate_is_a_little_above_the_measured_peak(save, monkeypatch, case):
     shape, workload, cache_tokens, options = CASES[case]
     model = save(**{"num_hidden_layers": 3, "hidden_size": 128, "intermediate_size": 384, **shape})

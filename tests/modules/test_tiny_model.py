@@ -39,11 +39,11 @@ def test_its_config_passes_through_all_three_phases(tmp_path):
     options = {
         "config": str(ROOT / "configs" / "sokoban_tiny.yaml"),
         "trainer.default_root_dir": str(tmp_path / "runs"),
-        "trainer.max_epochs": 5,
+        "trainer.max_epochs": 3,
         "data.demos": 32,
         "data.episodes_per_epoch": 8,
         "data.val_episodes": 4,
     }
     run = Run(["fit", *flags(options)])
-    phases = [run.episodes(f"train-{epoch:04d}")[0]["phase"] for epoch in range(5)]
-    assert phases == ["sft", *["critic_warmup"] * 3, "rl"]
+    phases = [run.episodes(f"train-{epoch:04d}")[0]["phase"] for epoch in range(3)]
+    assert phases == ["sft", "critic_warmup", "rl"]

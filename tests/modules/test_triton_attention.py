@@ -19,6 +19,7 @@ def run_check(*args, **variables):
     subprocess.run([sys.executable, "-P", script, *args], env=os.environ | variables, check=True)
 
 
+@pytest.mark.guard
 def test_it_equals_attention_written_out_for_each_head():
     run_check("interpret", TRITON_INTERPRET="1")
 
@@ -27,6 +28,7 @@ def test_it_equals_attention_written_out_for_each_head():
     ("capability", "dtype", "width"),
     [("86", "bf16", "128"), slow("75", "fp16", "128"), slow("89", "bf16", "512")],
 )
+@pytest.mark.guard
 def test_it_compiles_for_consumer_cards(tmp_path, capability, dtype, width):
     run_check(capability, dtype, width, TRITON_CACHE_DIR=str(tmp_path))
 

@@ -40,7 +40,7 @@ def test_turns_are_discounted_once_however_long_the_observations(observation_tok
     episode = episode_of([0.0, 1.0], [[0.2], [0.6]], observation_tokens)
     episode.turns[0].reply_ids = [2] * 30
     rescored(episode.turns[0], kl_penalties=torch.full((30,), 0.01))
-    Credit(gamma=0.5, lam=0.5).assign([episode], "turn")
+    Credit("gae", gamma=0.5, lam=0.5).assign([episode], "turn")
     # δ = (0 - 0.3 + 0.5 · 0.6 - 0.2, 1 - 0.6) = (-0.2, 0.4)
     assert credit(episode) == pytest.approx([-0.2 + 0.25 * 0.4, 0.4])
     assert credit(episode, "value_targets") == pytest.approx([0.1, 1.0])
@@ -49,14 +49,14 @@ def test_turns_are_discounted_once_however_long_the_observations(observation_tok
 @pytest.mark.parametrize("observation_tokens", [1, 500])
 def test_tokens_skip_observations_and_a_reward_falls_on_a_turns_last(observation_tokens):
     episode = episode_of([1.0, 2.0], [[0.0, 0.0], [0.0, 0.0]], observation_tokens)
-    Credit(gamma=0.5, lam=1.0).assign([episode], "token")
+    Credit("gae", gamma=0.5, lam=1.0).assign([episode], "token")
     assert credit(episode) == pytest.approx([0.75, 1.5, 1.0, 2.0])
 
 
 @pytest.mark.parametrize("whiten", [True, False])
 def test_whitening_changes_only_what_the_loss_sees(whiten):
     episodes = [episode_of([reward], [[0.0]]) for reward in (1.0, 2.0, 3.0)]
-    Credit(whiten=whiten).assign(episodes, "turn")
+    Credit("gae", whiten=whiten).assign(episodes, "turn")
     assert [credit(episode)[0] for episode in episodes] == [1.0, 2.0, 3.0]
     expected = [-1.0, 0.0, 1.0] if whiten else [1.0, 2.0, 3.0]
     assert [credit(episode, "loss_advantages")[0] for episode in episodes] == pytest.approx(
@@ -98,6 +98,7 @@ def test_the_first_rollout_sets_the_critics_offset_and_scale_for_good(tiny_model
         "data.env": "tests.support.envs.Forks",
         "data.env.pay": 100.0,
         "data.save_token_ids": True,
+        "advantages.estimator": "gae",
         "advantages.gamma": 1.0,
     }
     run = small_run(tiny_model, tmp_path, options)
@@ -114,7 +115,7 @@ def advantages_of(turns, level, final_value=0.0, **options):
     rewards, values = zip(*turns, strict=True)
     episode = episode_of(rewards, [each[:1] if level == "turn" else each for each in values])
     episode.final_value = final_value
-    Credit(**options).assign([episode], level)
+    Credit(**{"estimator": "gae", **options}).assign([episode], level)
     return credit(episode)
 
 

@@ -236,7 +236,7 @@ def test_a_run_from_a_demonstration_file_shows_progress_and_ends_with_a_summary(
         ({**overlay("grpo"), "model.value_clip": 0.2}, "has no critic"),
         ({**overlay("rloo"), "advantages.bootstrap_truncated": True}, "has no critic"),
         ({**overlay("reinforce"), "data.passes": 2}, "no ratio"),
-        ({"advantages.divide_by_std": False}, "not of gae"),
+        ({"advantages.divide_by_std": False}, "not of graph_gae"),
         ({**overlay("grpo"), "advantages.step_weight": 2}, "not of grpo"),
         ({"kl.coef": 0, "kl.target": 1}, "must start above 0"),
     ],

@@ -167,6 +167,7 @@ def resumes_afresh(run):
     return is_marked
 
 
+@pytest.mark.guard
 def test_a_resume_chooses_its_best_afresh_only_after_validation_has_changed(tiny_model, capsys):
     run = start(tiny_model)
     write_tasks("train.jsonl", 60)

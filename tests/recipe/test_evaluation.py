@@ -55,6 +55,7 @@ def test_each_task_is_played_as_often_as_asked_and_the_table_follows(tiny_model,
     assert re.search(rf"pass@3 +12 +{solved / 12:.1%} +{low:.1%} to {high:.1%}", out), out
 
 
+@pytest.mark.guard
 def test_a_small_split_is_played_once_and_alike_in_every_validation(tiny_model, tmp_path, capsys):
     with pytest.warns(UserWarning, match="only 6 distinct tasks"):
         run = lottery(tiny_model, tmp_path, 6, {"data.val_episodes": 7, "trainer.max_epochs": 2}, "fit")

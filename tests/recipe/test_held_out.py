@@ -210,6 +210,7 @@ def test_a_few_openings_that_stand_for_many_tasks_bar_none(fit):
     assert sum(opening in validated for opening in trained) > 20 and "took their place" not in warned
 
 
+@pytest.mark.guard
 def test_tasks_that_open_alike_are_told_apart_by_their_names_and_the_test_split_counts(tiny_model, tmp_path):
     env, options = partial(Quiz, shows=False), {"data.val_episodes": 10, "data.episodes_per_epoch": 40}
     run, test = (scripted(command, tiny_model, tmp_path, env, **options) for command in ("fit", "test"))
@@ -231,6 +232,7 @@ def test_saved_demonstrations_hold_no_held_out_task(tiny_model, tmp_path):
     assert len(saved) > 5 and not saved & {str(Quiz().reset(seed)[1]["task"]) for seed in range(10)}
 
 
+@pytest.mark.guard
 def test_where_no_task_would_be_left_the_run_says_so(fit, tmp_path):
     assert "nothing is held out" in fit(partial(Quiz, count=5))[2]
     for env in (partial(Quiz, count=5), tasks(tmp_path, train=[f"What follows {n}?" for n in range(5)])):

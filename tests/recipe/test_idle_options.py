@@ -61,7 +61,7 @@ def test_in_a_copy_of_a_shipped_config_only_the_edits_count(tiny_model, tmp_path
     config = tmp_path / "sokoban_tiny.yaml"
     shutil.copy(ROOT / "configs" / config.name, config)
     assert idle(tiny_model, overlay(algorithm), config) == []
-    config.write_text(config.read_text().replace("lam: 0.9", "lam: 0.8"))
+    config.write_text(config.read_text() + "advantages:\n  lam: 0.8\n")
     assert len(idle(tiny_model, overlay(algorithm), config)) == (algorithm not in ("turn_ppo", "token_ppo"))
 
 

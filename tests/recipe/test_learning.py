@@ -70,6 +70,7 @@ def from_scratch(tiny_model, folder, seed, **more):
         "trainer.max_epochs": 12,
         "data.demos": 320,
         "data.sft_minibatch_size": 8,
+        "data.group_size": None,
         "data.episodes_per_epoch": 64,
         "data.minibatch_size": 16,
         "data.val_episodes": 0,
@@ -97,7 +98,7 @@ def test_the_default_algorithm_unlearns_when_the_advantages_are_flipped(tiny_mod
 def test_it_learns(tiny_model, guesser, tmp_path, algorithm):
     run = train(tiny_model, guesser, tmp_path, algorithm)
     assert final_success(run) > 0.7  # chance is at most 0.5
-    has_critic = algorithm not in ("grpo", "rloo", "gigpo")
+    has_critic = algorithm not in ("grpo", "rloo", "gigpo", "graph")
     assert bool(run.agent.backbone.adapter_parameters(CRITIC)) == has_critic
     assert len(run.trainer.optimizers) == 1 + has_critic
     assert (run.episodes("train-0005")[0]["turns"][0]["value"] is not None) == has_critic

@@ -174,6 +174,7 @@ def hosted(answer):
             server.shutdown()
 
 
+@pytest.mark.guard
 def test_a_teacher_plays_at_one_time_is_retried_and_its_successes_become_demonstrations(
     tiny_model, tmp_path, capsys, monkeypatch
 ):

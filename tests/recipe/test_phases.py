@@ -53,7 +53,7 @@ def test_each_phase_changes_all_of_its_own_weights_and_no_others(run):
         return {name for name in start if name.partition(".")[0] in roles}
 
     assert changed(start, sft) == of("policy")
-    calibration = {f"value_head.{name}" for name, _ in run.agent.critic.named_buffers()}
+    calibration = {f"value_head.{name}" for name in ("offset", "scale", "calibrated")}
     critic = of("critic", "value_head") - calibration
     assert changed(sft, warm) - calibration == of("reference") | critic
     assert changed(warm, first_rl) == changed(first_rl, second_rl) == of("policy") | critic

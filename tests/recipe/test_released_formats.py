@@ -15,7 +15,7 @@ from modules.training.checkpoints import CHECKPOINT_FORMAT
 from recipe.callbacks import KL
 from recipe.config.upgrades import CONFIG_FORMAT
 from recipe.runs.folder import StoredRun
-from tests.support.runs import ROOT, Run, read_rows
+from tests.support.runs import ROOT, Run, flags, read_rows
 
 FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("run-*"))
 
@@ -65,6 +65,16 @@ def test_it_goes_on_as_one_run(stored):
         2,
         3,
     ]
+
+
+def test_its_trained_critic_goes_on_under_the_default_estimator_and_back(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "stored")
+    for epochs, estimator in ((4, "graph_gae"), (5, "gae")):
+        before = torch.load(stored / "checkpoints" / "last.ckpt", weights_only=True)["state_dict"]
+        options = {"trainer.max_epochs": epochs, "advantages.estimator": estimator, "model.critic_lr": 0}
+        after = Run(["fit", f"--ckpt_path={stored}", *flags(options)]).agent.state_dict()
+        assert torch.equal(after["value_head.linear.weight"], before["value_head.linear.weight"])
+        assert ("value_head.fit_weights" in after) == (estimator == "graph_gae")
 
 
 def test_one_that_was_given_its_environment_as_an_object_takes_it_again(tmp_path):

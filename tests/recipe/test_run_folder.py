@@ -4,12 +4,17 @@ import pytest
 import torch
 
 from recipe.analysis.results import COLUMNS
-from tests.support.runs import Run, small_run
+from tests.support.runs import Run, overlay, small_run
 
 
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
-    options = {"data.demos": 64, "data.group_size": 2, "kl.coef": 0.5, "model.max_grad_norm": None}
+    options = overlay("turn_ppo") | {
+        "data.demos": 64,
+        "data.group_size": 2,
+        "kl.coef": 0.5,
+        "model.max_grad_norm": None,
+    }
     return small_run(tiny_model, tmp_path_factory.mktemp("a folder with spaces"), options)
 
 

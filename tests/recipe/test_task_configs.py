@@ -25,11 +25,13 @@ FEW = {
 
 
 @pytest.mark.filterwarnings("ignore:.*longer than data.max_reply_tokens")
-@pytest.mark.parametrize("task", ["webshop", "sokoban", "textworld", "swegym"])
+@pytest.mark.parametrize("task", ["webshop", "sokoban", "textworld", "swegym", "babyai"])
 def test_it_passes_through_all_three_phases(tmp_path, task):
     options = {**FEW, "trainer.default_root_dir": str(tmp_path)}
     if task == "textworld":
         options |= {"data.env.cache_dir": str(tmp_path), "data.env.train_games": 2}
+    if task == "babyai":
+        options |= {"data.max_turns": 20}
     if task == "swegym" and not shutil.which("bwrap"):
         pytest.skip("needs bubblewrap")
     args, _ = with_cpu_overlays(["fit", f"--config={ROOT}/configs/{task}.yaml"])
@@ -42,12 +44,12 @@ def test_it_passes_through_all_three_phases(tmp_path, task):
 
 
 @pytest.mark.filterwarnings("ignore:.*longer than data.max_reply_tokens")
-@pytest.mark.parametrize("algorithm", ["turn_ppo", "token_ppo", "grpo"])
-@pytest.mark.parametrize("names", [["webshop_135m"], ["webshop", "webshop_memory"]], ids="+".join)
-def test_webshop_with_a_critic_that_remembers_takes_other_algorithms_too(tmp_path, names, algorithm):
-    options = overlay(algorithm) | FEW | {"trainer.default_root_dir": str(tmp_path), "trainer.max_epochs": 2}
+@pytest.mark.parametrize("algorithm", [None, "token_ppo", "grpo"])
+def test_the_cpus_webshop_recipe_takes_other_algorithms_too(tmp_path, algorithm):
+    options = (overlay(algorithm) if algorithm else {}) | FEW
+    options |= {"trainer.default_root_dir": str(tmp_path), "trainer.max_epochs": 2}
     options |= {"data.env.catalogue": "builtin", "data.group_size": 2, "data.max_turns": 2}
     options |= {"phases.sft_epochs": 1, "model.critic_layers": 2, "data.env.layout": "compact"}
-    run = Run(["fit", *(f"--config={ROOT}/configs/{name}.yaml" for name in names), *flags(options)])
+    run = Run(["fit", f"--config={ROOT}/configs/webshop_135m.yaml", *flags(options)])
     assert [episode["phase"] for episode in run.episodes("train-0001")] == ["rl", "rl"]
     assert bool(run.metric("critic/loss")) == (algorithm != "grpo")

@@ -133,6 +133,7 @@ def test_the_8_bit_optimiser_is_bitsandbytes_own(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("limit", [{"trainer.max_steps": 5}, {"trainer.max_time": "00:00:00:00"}])
+@pytest.mark.guard
 def test_a_run_that_stops_early_still_ends_with_a_validation(tiny_model, tmp_path, monkeypatch, limit):
     ticks = itertools.count(-4)  # the time is up within the first epochs
     monkeypatch.setattr("lightning.pytorch.callbacks.Timer.time_elapsed", lambda *_: next(ticks))

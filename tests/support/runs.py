@@ -11,7 +11,7 @@ from recipe.cli import split_command
 from recipe.runs.folder import StoredRun
 
 ROOT = Path(__file__).parents[2]
-ALGORITHMS = ("turn_ppo", "token_ppo", "mc_ppo", "reinforce", "grpo", "rloo", "gigpo")
+ALGORITHMS = ("turn_ppo", "token_ppo", "mc_ppo", "reinforce", "grpo", "rloo", "gigpo", "graph")
 SMALL_RUN = {
     "trainer.max_epochs": 4,
     "trainer.accelerator": "cpu",
@@ -25,6 +25,7 @@ SMALL_RUN = {
     "data.env": "tests.support.envs.Doors",
     "data.demos": 16,
     "data.episodes_per_epoch": 8,
+    "data.group_size": 1,  # so that a test can count on a task for each episode
     "data.minibatch_size": 4,
     "data.val_episodes": 4,
     "data.max_reply_tokens": 4,

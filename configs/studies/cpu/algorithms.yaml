@@ -1,4 +1,4 @@
-# All seven algorithms on the tiny Sokoban, with equal episodes and the same search for the learning rate.
+# The papers' seven algorithms on the tiny Sokoban, with equal episodes and the same search for the learning rate.
 configs: [configs/sokoban_tiny.yaml, configs/studies/sizes/tiny.yaml]
 grid:
   config:

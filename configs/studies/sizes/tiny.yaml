@@ -2,5 +2,9 @@
 trainer:
   max_epochs: 49
   check_val_every_n_epoch: 10
+model:
+  critic_layers: null
+phases:
+  critic_warmup_epochs: 3
 data:
   val_episodes: 600

@@ -53,6 +53,7 @@ def containers(tmp_path):
     return list((tmp_path / "containers").iterdir())
 
 
+@pytest.mark.guard
 def test_an_episode_is_graded_in_a_second_container(row, start, play_expert, tmp_path):
     env = start(row, sandbox="docker", variables={"GIVEN": "a b"})
     seen = env.step("bash echo $GIVEN; git log --all --reflog --format=%s; git tag")[0]

@@ -83,6 +83,7 @@ def test_tests_that_hang_earn_nothing(start):
     assert reward == 0 and "ran out of time" in info["test_log"]
 
 
+@pytest.mark.guard
 def test_a_fix_counts_whatever_became_of_git(start):
     moved = ["create calc/new part/ü.py\nx = 1", "create calc/ops.py\nfrom operator import add"]
     reward, _ = submit(start(), *moved, "create calc/core.py\nfrom calc.ops import add", "bash rm -rf .git")

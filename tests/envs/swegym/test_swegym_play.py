@@ -163,6 +163,7 @@ def test_an_edit_that_fixes_nothing(start, kind, reward):
         (4, ["bash", "submit"]),
     ],
 )
+@pytest.mark.guard
 def test_the_expert_fits_the_patch_into_its_steps(start, make_row, play_expert, steps, verbs):
     lines = [f"v{n} = {n}\n" if n % 2 else "pass\n" for n in range(60)]
     edited = [*lines[:10], "same = 'twice'\n", *lines[11:41], *lines[42:]]

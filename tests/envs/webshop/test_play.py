@@ -168,3 +168,14 @@ def test_bad_reset_options(shop, mug_goal, change, message):
 def test_importing_webshop_loads_no_heavy_library():
     code = "import sys, envs.webshop; print({'torch', 'nltk', 'pooch', 'rapidfuzz'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_state_tells_apart_choices_that_a_page_does_not_show():
+    env = WebShop(layout="compact")
+    for seed in range(20):
+        states, done = [env.reset(seed=seed)[1]["state"]], False
+        while not done:
+            assert env.step("no such action")[4]["state"] == states[-1]
+            *_, done, _, info = env.step(action := env.expert())
+            assert action.startswith("click[back") or info["state"] != states[-1]
+            states.append(info["state"])

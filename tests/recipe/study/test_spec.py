@@ -1,5 +1,6 @@
 """A study's file, and the shipped studies."""
 
+import json
 import math
 
 import pytest
@@ -30,6 +31,12 @@ def test_later_options_win_and_overlays_come_before_an_axis_values(tmp_path, mon
         *("--model.lr=1e-5", "--model.anneal_lr=false"),
     )
     assert read.out == "runs/mine"
+
+
+def test_a_rows_own_options_reach_that_row_alone_and_come_last():
+    grid = {"task": {"a": {"x.y": 1}, "b": {}}, "model.lr": [1, 2]}
+    settings = Study(grid=grid, rows={"a, lr=2": {"x.y": 5}}, search={"s.t": [0]}).settings()
+    assert [setting.args[-1] for setting in settings] == ["--s.t=0", "--x.y=5", "--s.t=0", "--s.t=0"]
 
 
 @given(st.lists(st.sets(st.integers(0, 9), min_size=1, max_size=3), max_size=4))
@@ -67,6 +74,11 @@ def test_the_default_splits_are_the_guides():
         ("{grid: {a.b: [1]}, search: {a.b: [2]}}", "both grid and search"),
         ("grid: {seed: [0, 1]}", "Give seeds"),
         ("grid: {episodes: {few: {}}}", "cannot be named episodes"),
+        (
+            "{grid: {a.b: [1]}, rows: {b=2: {}}}",
+            "rows names 'b=2', which is no row of the grid. One is 'b=1'",
+        ),
+        ("{grid: {a.b: [1]}, rows: {b=1: {seed: 1}}}", "Give seeds"),
         ("seeds: []", "seeds is empty"),
         ("seeds: 3", "a list"),
         ("seeds: [1, 1]", "distinct"),
@@ -102,6 +114,22 @@ def test_a_runs_digest_is_the_one_that_released_stores_have(tmp_path):
     )
 
 
+def test_a_stored_run_stands_only_for_the_options_that_were_its_defaults(tmp_path):
+    base = {"model.base_model": "builtin-tiny", "data.env": "envs.Sokoban"}
+    then = {
+        "config": str(ROOT / "configs/algorithms/turn_ppo.yaml"),
+        "model.lr": 1e-5,
+        "trainer.max_epochs": 10,
+    }
+    then |= {"advantages.whiten": None}
+    (file := tmp_path / "study.yaml").write_text(
+        json.dumps({"options": base, "grid": {"as": {"then": then, "now": {}}}})
+    )
+    as_then, as_now = (one.chosen for one in plan(file, {})[1].values())
+    assert not any(name.startswith(("advantages", "trainer", "model.l", "data.group")) for name in as_then)
+    assert as_now["advantages.estimator"] == "graph_gae"
+
+
 def test_overlays_are_known_by_their_contents_and_told_apart_by_name(tmp_path):
     files = [tmp_path / folder / "x.yaml" for folder in "ab"]
     for file in files:
@@ -119,6 +147,7 @@ STUDIES = ("algorithms", "budget", "credit", "discounts", "grpo", "rewards", "tr
 
 @pytest.mark.parametrize("name", ["transfer", *(slow(name) for name in STUDIES[:-1])])
 @pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.guard
 def test_fit_accepts_every_setting_of_a_shipped_study(name, gpu, monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("recipe.study.resolving.has_gpu", lambda: gpu)

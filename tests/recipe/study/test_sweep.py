@@ -117,6 +117,7 @@ def test_runs_that_share_their_sft_equal_runs_made_alone(bench, tiny_model, tmp_
     with_critic = {
         "model.level": "token",
         "model.clip": 0.01,
+        "model.clip_level": "turn",
         "model.value_clip": 0.01,
         "model.entropy_coef": 0.1,
         "model.stop_kl": 5.0,
