@@ -95,7 +95,9 @@ def _info(given: Mapping[str, Any]) -> dict[str, Any]:
 def _as_text(value: Any) -> str | None:
     """Data as JSON. Any other object counts as left out, since its text may be the same in every state."""
     try:
-        return value if isinstance(value, str) else to_json(value, fallback=methodcaller("tolist")).decode()
+        if isinstance(value, str):
+            return value
+        return to_json(value, bytes_mode="hex", fallback=methodcaller("tolist")).decode()
     except (AttributeError, ValueError):
         return None
 

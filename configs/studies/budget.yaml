@@ -1,5 +1,5 @@
 # The Guide's budget on TextWorld w2-o3-q4: 1,000 episodes, at 10 for a demonstration.
-configs: [configs/textworld.yaml, configs/studies/sizes/textworld.yaml]
+configs: [configs/textworld.yaml, configs/studies/sizes/textworld.yaml, configs/algorithms/turn_ppo.yaml]
 options:
   data.episodes_per_epoch: 20
   data.minibatch_size: 10

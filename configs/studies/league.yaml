@@ -14,9 +14,9 @@ grid:
     more SFT: {trainer.max_time: null}
 # SFT lowers its rate over a known number of passes, so these are the passes that take the same time on our CPU.
 rows:
-  BabyAI, more SFT: {phases.sft_epochs: 90, trainer.max_epochs: 90}
-  Repair, more SFT: {phases.sft_epochs: 64, trainer.max_epochs: 64}
-  Sokoban, more SFT: {phases.sft_epochs: 3, trainer.max_epochs: 3}
+  BabyAI, more SFT: {phases.sft_epochs: 140, trainer.max_epochs: 140}
+  Repair, more SFT: {phases.sft_epochs: 100, trainer.max_epochs: 100}
+  Sokoban, more SFT: {phases.sft_epochs: 2, trainer.max_epochs: 2}
 search:
   model.lr: [2.5e-4, 5.0e-4, 1.0e-3]
 search_seeds: [0]

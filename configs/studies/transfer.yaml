@@ -1,5 +1,5 @@
 # Complexity and transfer on TextWorld: train on w2-o3-q4 or on w4-o6-q8, and test on both.
-configs: [configs/textworld.yaml, configs/studies/sizes/textworld.yaml]
+configs: [configs/textworld.yaml, configs/studies/sizes/textworld.yaml, configs/algorithms/turn_ppo.yaml]
 grid:
   trained on:
     easy: &easy {data.env.world_size: 2, data.env.objects: 3, data.env.quest_length: 4, data.max_turns: 12}

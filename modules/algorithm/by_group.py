@@ -1,15 +1,16 @@
 """The shipped estimators, as `advantages.estimator` calls any: with a group's episodes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.episode import Episode, Turn, turns_of
+from datamodules.episode import Episode, turns_of
 from modules.algorithm import estimators
-from modules.algorithm.graph import Graph, compare_actions, merged_gae
+from modules.algorithm.graph import Graph, Keys, compare_actions, merged_gae, with_cuts_paying_on
+from modules.algorithm.states import known_states, observed_states
 
 Each = Sequence[Tensor]  # one for each episode of a group
 
@@ -48,8 +49,8 @@ def _gigpo(
     step_weight: float,
     divide_by_std: bool,
 ) -> Each:
-    states = [list(map(_observed_state, episode.turns)) for episode in episodes]
-    return estimators.gigpo(rewards, states, gamma, step_weight, divide_by_std, penalties)
+    observations = [[turn.observation for turn in episode.turns] for episode in episodes]
+    return estimators.gigpo(rewards, observations, gamma, step_weight, divide_by_std, penalties)
 
 
 def _graph(
@@ -60,7 +61,7 @@ def _graph(
     step_weight: float,
     divide_by_std: bool,
 ) -> Each:
-    by_state = _within_states(_graph_of(episodes, _observed_state), episodes, gamma)
+    by_state = _within_states(_graph_of(episodes, observed_states(episodes)), episodes, gamma)
     pairs = zip(_grpo(rewards, penalties, divide_by_std), by_state, strict=True)
     return [whole + step_weight * each for whole, each in pairs]
 
@@ -77,7 +78,7 @@ def graph_gae(
 
     A flat group has none of the latter, which would make a step saved count as much as a task solved.
     """
-    graph = _graph_of(episodes, _known_state)
+    graph = _graph_of(episodes, known_states(episodes))
     by_episode = estimators.grpo(torch.tensor([one.total_reward for one in episodes], dtype=torch.float64))
     pairs = zip(by_episode, _within_states(graph, episodes, gamma), strict=True)
     by_graph = [(whole + each) * by_episode.any() for whole, each in pairs]
@@ -86,29 +87,20 @@ def graph_gae(
         tokens = [torch.tensor([len(turn.reply_ids) for turn in one.turns]) for one in episodes]
         return Estimate(advantages, advantages, list(map(torch.repeat_interleave, by_graph, tokens)))
     errors = torch.cat(list(_gae(rewards, values, final_values, gamma, 0.0))).numpy()
-    merged, value_errors = merged_gae(graph, errors, gamma, lam)
+    merged, value_errors = merged_gae(graph, torch.cat(list(rewards)).numpy(), errors, gamma, lam)
     return Estimate(graph.split(merged), graph.split(value_errors), by_graph)
 
 
 def _within_states(graph: Graph, episodes: list[Episode], gamma: float) -> Each:
     """Without the KL penalties, which a state's spread would magnify."""
     earned = np.array([turn.reward for turn in turns_of(episodes)], dtype=float)
-    was_cut = [episode.end == "truncated" for episode in episodes]
-    return graph.split(STATE_WEIGHT * compare_actions(graph, earned, was_cut, gamma))
+    was_cut = [episode.end != "terminated" or episode.failed for episode in episodes]
+    earned = with_cuts_paying_on(graph, earned, was_cut, gamma)
+    return graph.split(STATE_WEIGHT * compare_actions(graph, earned, gamma))
 
 
-def _graph_of(episodes: list[Episode], state_of: Callable[[Turn], Hashable]) -> Graph:
-    states = [list(map(state_of, episode.turns)) for episode in episodes]
+def _graph_of(episodes: list[Episode], states: Keys) -> Graph:
     return Graph(states, [[turn.action for turn in episode.turns] for episode in episodes])
-
-
-def _observed_state(turn: Turn) -> Hashable:
-    return turn.observation if turn.state is None else turn.state
-
-
-def _known_state(turn: Turn) -> Hashable:
-    """An observation that stays the same may hide progress, which the graph would take for a wasted turn."""
-    return hash((*turn.context_ids, *turn.privileged_ids)) if turn.state is None else turn.state
 
 
 ESTIMATORS: dict[str, Callable[..., Any]] = {

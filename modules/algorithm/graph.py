@@ -59,14 +59,22 @@ class Graph:
         return list(torch.from_numpy(figures).split(self.lengths))
 
 
-def compare_actions(graph: Graph, earned: Figures, was_cut: Sequence[bool], gamma: float) -> Figures:
-    """(Q − V) over the state's spread of Q (CRBC, arXiv 2609.35082); 0 where one action alone was tried.
+def with_cuts_paying_on(graph: Graph, earned: Figures, was_cut: Sequence[bool], gamma: float) -> Figures:
+    """Where the usual step has a cost, an episode that was cut goes on paying that for ever.
 
-    A cut episode is a failure. Where the usual step has a cost, it goes on paying that for ever, or whatever
-    led to the cut would look like a way out of the costs.
+    A state does not say how much time is left, so whatever led to a cut would look like a way out of the
+    costs. But this must not reorder episodes, and is left out if a cut one earned more than one that ended.
     """
+    cut, returns = np.array(was_cut), np.add.reduceat(earned, graph.ends + 1 - graph.lengths)
+    if returns[cut].max(initial=-np.inf) > returns[~cut].min(initial=np.inf):
+        return earned
     earned, cost = earned.copy(), min(0.0, float(np.median(earned)))
-    earned[graph.ends[np.array(was_cut)]] += gamma * cost / max(1 - gamma, 1 / LONGEST_HORIZON)
+    earned[graph.ends[cut]] += gamma * cost / max(1 - gamma, 1 / LONGEST_HORIZON)
+    return earned
+
+
+def compare_actions(graph: Graph, earned: Figures, gamma: float) -> Figures:
+    """(Q − V) over the state's spread of Q (CRBC, arXiv 2609.35082); 0 where one action alone was tried."""
     values = graph.values(earned, gamma)
     worth = graph.by_move(earned + gamma * graph.following(values))
     largest = abs(worth).max()
@@ -74,7 +82,9 @@ def compare_actions(graph: Graph, earned: Figures, was_cut: Sequence[bool], gamm
     return gaps / np.sqrt(graph.by_state(gaps**2)).clip(min=LEAST_SPREAD * largest + ROUNDING)
 
 
-def merged_gae(graph: Graph, errors: Figures, gamma: float, lam: float) -> tuple[Figures, Figures]:
+def merged_gae(
+    graph: Graph, rewards: Figures, errors: Figures, gamma: float, lam: float
+) -> tuple[Figures, Figures]:
     """GAE in which a step goes on as all did that reached its next state; and how far its value is off.
 
     `errors` are the critic's, r + γ·V′ − V. So the critic is the prior, which each visit to a state corrects
@@ -88,7 +98,8 @@ def merged_gae(graph: Graph, errors: Figures, gamma: float, lam: float) -> tuple
     own = errors + gamma * graph.following(graph.values(errors, gamma, trust(visits)))
     of_state = graph.by_state(own)
     of_others = (visits * of_state - own) / np.maximum(visits - 1, 1)
-    return graph.by_move(own) - trust(visits - 1) * of_others, of_state
+    # Replies with one action may differ in their reasoning, and so in what they pay for length or KL.
+    return rewards + graph.by_move(own - rewards) - trust(visits - 1) * of_others, of_state
 
 
 def _numbered(keys: Iterable[Hashable]) -> NDArray[np.int64]:

@@ -72,7 +72,7 @@ SIGNS = (
         "train/flat_groups",
         lambda row: row["train/flat_groups"] > 0.95 and row.get("train/return_std", 1) >= 1e-6,
         "the episodes of each group earn the same, so comparing them teaches nothing",
-        "Raise data.temperature or data.group_size, or use an estimator with a critic.",
+        "Raise data.temperature or data.group_size, or use tasks that the policy sometimes fails.",
         epochs=3,
     ),
     *map(_cut_in_reasoning, ("train", "val", "test")),

@@ -87,6 +87,26 @@ def test_a_loop_is_blamed_and_a_cut_is_no_way_out_of_the_costs(cost, prize):
     assert opening > 0 > stare and opening > bump > stare
 
 
+def test_the_costs_after_a_cut_never_make_quitting_or_crashing_look_better():
+    work = [("s", "work", -0.05), ("t", "work", -0.05), ("u", "work", 0.5), ("v", "work", -0.05)]
+    assert within_states([played(*work, end="truncated"), played(("s", "quit", 0))])[0] > 0
+    stalling = played(("s", "work", -0.05), ("t", "work", -0.05), end="truncated")
+    assert within_states([stalling, played(("s", "crash", -0.1), end="error")])[0] > 0
+
+
+def test_replies_with_one_action_each_pay_their_own_kl():
+    group = [played(("s", "x", 0)), played(("s", "x", 0))]
+    rescored(group[0].turns[0], kl_penalties=torch.tensor([0.5]))
+    paying, free = credited(group, "graph_gae", lam=0)
+    assert free - paying == pytest.approx(0.5)
+
+
+def test_by_default_a_loop_is_blamed_where_prompts_decide_what_follows():
+    group = [played(("s", "bump", 0), ("s", "open", 1)), played(("s", "jump", 0))]
+    bump, opening, jump = credited(group, "graph_gae")
+    assert opening > bump + 0.1 > jump
+
+
 def test_episodes_that_all_pay_the_same_until_they_are_cut_teach_nothing():
     group = [
         played(*((s, a, -0.1) for s, a in way), end="truncated") for way in (("sx", "ty", "sy"), ("sy",) * 3)
@@ -127,6 +147,8 @@ def test_many_visits_overrule_a_wrong_critic_and_give_the_true_values_and_advant
     draws, (values, worth) = random.Random(0), solved(0.9)
     group = [played(*slippery(draws), values={"0": 5.0, "1": -3.0}) for _ in range(800)]
     states = [int(turn.observation) for turn in turns_of(group)]
+    for turn in turns_of(group):
+        turn.state = turn.observation
     true = np.array([worth[t.action][s] - values[s] for t, s in zip(turns_of(group), states, strict=True)])
     assert credited(group, "graph_gae", "value_targets", gamma=0.9) == pytest.approx(values[states], abs=0.06)
     assert np.array_equal(np.sign(within_states(group, 0.9)), np.sign(true))
@@ -156,9 +178,10 @@ def test_by_hand_the_critic_is_the_prior_of_a_merged_state():
     assert targets == pytest.approx([0.4, 0.5, 0.4, 0.5])
 
 
-def test_by_default_progress_that_an_observation_hides_is_not_taken_for_a_loop():
+@pytest.mark.parametrize("history", [True, False])
+def test_by_default_progress_that_an_observation_hides_is_not_taken_for_a_loop(history):
     def pressing(times):
-        return played(*[("ok", "press", 0)] * times, ("ok", "stop", float(times == 3)), history=True)
+        return played(*[("ok", "press", 0)] * times, ("ok", "stop", float(times == 3)), history=history)
 
     group = [pressing(3), pressing(3), pressing(3), pressing(2)]
     actions = np.array([turn.action for turn in turns_of(group)])

@@ -92,7 +92,9 @@ def state_of(value):
 def test_any_data_names_a_state_and_no_two_states_get_one_name():
     large = np.zeros(5000)
     changed = np.where(np.arange(5000) == 2500, 1.0, 0.0)  # its text leaves the middle out
-    names = list(map(state_of, [0, "", "a", (1, 2), {(1, 2): [3]}, {4}, Place(1), Place(2), large, changed]))
+    names = list(
+        map(state_of, [0, "", b"\xff", "a", (1, 2), {(1, 2): [3]}, {4}, Place(1), Place(2), large, changed])
+    )
     assert None not in names and len(set(names)) == len(names)
     assert state_of(large.copy()) == state_of(large) and state_of(state_of(large)) == state_of(large)
     assert state_of(None) is state_of(object()) is state_of([Doors()]) is None
