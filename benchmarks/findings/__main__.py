@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from benchmarks.findings import league
 from benchmarks.findings.claims import CLAIMS
 from benchmarks.findings.data import keep, studies
 from benchmarks.findings.plots import plot
@@ -13,6 +14,8 @@ parser.add_argument("--store", type=Path, default=Path("runs/store"))
 args = parser.parse_args()
 for out in args.outs:
     keep(out, args.store)
-for study in studies():
+league.plot()
+print(*league.table(), sep="\n")
+for study in (study for study in studies() if study != league.STUDY):
     plot(study)
     print(f"\n{study}", *(claim.line() for claim in CLAIMS if claim.study == study), sep="\n")

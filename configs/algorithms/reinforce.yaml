@@ -3,6 +3,7 @@ model:
   level: turn
   objective: reinforce
   loss_divisor: 32  # a constant, because dividing by length would bias the gradient
+  skip_flat_groups: false  # there are no groups
 advantages:
   estimator: monte_carlo
   gamma: 1.0

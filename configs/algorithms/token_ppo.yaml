@@ -4,6 +4,7 @@ model:
   critic_memory: null
   objective: clip
   loss_divisor: null
+  skip_flat_groups: false  # there are no groups
 advantages:
   estimator: gae
   gamma: 1.0

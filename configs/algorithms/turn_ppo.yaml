@@ -3,6 +3,7 @@ model:
   level: turn
   objective: clip
   loss_divisor: null
+  skip_flat_groups: false  # there are no groups
 advantages:
   estimator: gae
   gamma: 0.99

@@ -1,10 +1,12 @@
 """The findings page says what its data says."""
 
 import json
+from statistics import mean
 
 import pytest
 from scipy.stats import ttest_rel
 
+from benchmarks.findings import league
 from benchmarks.findings.change import change
 from benchmarks.findings.claims import CLAIMS, judge
 from benchmarks.findings.data import FOLDER, rows_of, scores, studies
@@ -14,6 +16,12 @@ from tests.support.runs import ROOT
 def test_the_page_has_every_claim_as_the_data_judges_it():
     page = FOLDER.with_suffix(".md").read_text(encoding="utf-8").splitlines()
     assert [claim.line() for claim in CLAIMS if claim.line() not in page] == []
+
+
+def test_the_leagues_table_is_its_datas_and_its_rows_had_about_equal_seconds():
+    assert "\n".join(league.table()) in (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+    seconds = [mean(float(run["seconds"]) for run in runs) for runs in rows_of("league").values()]
+    assert max(seconds) < 1.35 * min(seconds)
 
 
 def test_every_shipped_study_is_recorded_with_three_finished_seeds():

@@ -185,7 +185,7 @@ def test_where_every_reward_is_0_the_policy_stays_put_and_the_run_says_why(
 
 def by_hand(source, *callbacks, env=Forks):
     agent = Agent(source, quantization="none", lora_rank=4, lr=1e-3)
-    data = RolloutDataModule(env, episodes_per_epoch=4, val_episodes=0, max_reply_tokens=2)
+    data = RolloutDataModule(env, episodes_per_epoch=4, group_size=1, val_episodes=0, max_reply_tokens=2)
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )

@@ -142,7 +142,7 @@ def test_a_task_before_and_after(run, visit):
 
 def test_it_opens_with_what_was_run_and_what_came_of_it(run, visit, tiny_model, tmp_path):
     page = visit(run.path / "report.html")
-    facts = ["Hostile", tiny_model, "SFT, then Turn-PPO", "Finished, after 4 epochs."]
+    facts = ["Hostile", tiny_model, "SFT, then Turn-PPO with the graph", "Finished, after 4 epochs."]
     assert page.locator(".heading dd").all_text_contents() == facts
     assert "Gain over SFT, paired on 4 validation tasks" in page.text_content(".heading .gain")
     copy = shutil.copytree(run.path, tmp_path / "copy")

@@ -249,7 +249,8 @@ def test_the_best_checkpoint_is_that_of_the_best_validation(finished):
 def test_a_checkpoint_is_the_size_of_its_adapters_and_optimiser_state(tiny_model, tmp_path):
     run = small_run(tiny_model, tmp_path, {"model.lora_rank": 64})
     adapter = (run.path / "adapter" / "adapter_model.safetensors").stat().st_size
-    assert Path(run.checkpoint).stat().st_size < 1.05 * adapter * (3 + 2 * 2)  # two moments for two of three
+    size = Path(run.checkpoint).stat().st_size - 2 * run.agent.critic.fit_weights.nbytes
+    assert size < 1.05 * adapter * (3 + 2 * 2)  # two moments for two of three
 
 
 @pytest.mark.parametrize(
