@@ -9,7 +9,7 @@ model:
   quantization: none
   lora_rank: 16
   sft_lr: 4.0e-3
-  lr: 1.0e-3
+  lr: 5.0e-4
   anneal_lr: true
   critic_lr: 2.0e-3
   critic_layers: 1

@@ -3,6 +3,7 @@ trainer:
   max_epochs: 49
   check_val_every_n_epoch: 10
 model:
+  lr: 5.0e-4
   critic_layers: null
 phases:
   critic_warmup_epochs: 3
