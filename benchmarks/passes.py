@@ -107,6 +107,7 @@ def count(options: list[str], free_gib: float = FREE_GIB) -> Count:
             "data.env.layout": "official",
             "data.max_reply_tokens": 16,
             "data.episodes_per_epoch": EPISODES,
+            "data.group_size": 1,  # the expert would play a group alike, and flatter the count
             "data.minibatch_size": 4,
             "data.val_episodes": 0,
             "phases.sft_epochs": 0,

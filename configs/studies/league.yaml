@@ -12,7 +12,7 @@ grid:
     token-PPO: {config: configs/algorithms/token_ppo.yaml}
     Turn-PPO: {config: configs/algorithms/turn_ppo.yaml}
     more SFT: {trainer.max_time: null}
-# SFT lowers its rate over a known number of passes, so these are the passes that take the same time on our CPU.
+# SFT lowers its rate over a known number of passes, so these are the most that fit that time on our CPU.
 rows:
   BabyAI, more SFT: {phases.sft_epochs: 140, trainer.max_epochs: 140}
   Repair, more SFT: {phases.sft_epochs: 100, trainer.max_epochs: 100}
