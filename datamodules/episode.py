@@ -13,7 +13,8 @@ from envs.base import Split
 from envs.checking import MAX_REWARD, as_number
 from envs.errors import UserError
 
-Phase = Literal["sft", "critic_warmup", "rl"]
+Phase = Literal["sft", "dagger", "critic_warmup", "rl"]
+IMITATION = ("sft", "dagger")  # the phases that learn from replies, and not from rewards
 End = Literal["terminated", "truncated", "error"]
 
 
@@ -35,6 +36,7 @@ class Scores:
     # One entry for each unit.
     values: Tensor
     importance_weights: Tensor  # only for a sampler that is not the trainer
+    teacher_logprobs: Tensor = field(default_factory=_none)  # one for each reply token, in distillation
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +71,7 @@ class Turn:
     sees_results: bool = False  # its observation is what tools returned
     state: str | None = None  # as the environment names the one that it answered
     privileged_ids: list[int] = field(default_factory=list)  # the critic alone reads them, after the prompt
+    lesson: "Turn | None" = None  # in DAgger, the teacher's reply to the same prompt
 
     if TYPE_CHECKING:  # until its stage, reading one raises AttributeError
         scores: Scores = field(init=False)
@@ -78,6 +81,10 @@ class Turn:
         if name in _OF_A_STAGE:  # it would succeed, and change nothing
             raise UserError(f"A turn's {name} are in its `scores` or its `credit`, which are replaced whole.")
         super().__setattr__(name, value)
+
+    def take_lesson(self, lesson: "Turn") -> None:
+        vars(lesson)["_extension"] = vars(lesson)["_extension"].after(vars(self)["_extension"])
+        self.lesson = lesson
 
     @property
     def loss_advantages(self) -> Tensor:
@@ -163,6 +170,12 @@ def score_failures(episodes: list[Episode]) -> None:
 
 def turns_of(episodes: list[Episode]) -> list[Turn]:
     return [turn for episode in episodes for turn in episode.turns]
+
+
+def lessons_of(episodes: list[Episode]) -> list[Episode]:
+    """The teacher's turns, as demonstrations."""
+    taught = (replace(one, turns=[turn.lesson for turn in one.turns if turn.lesson]) for one in episodes)
+    return [episode for episode in taught if episode.turns]
 
 
 @dataclass(eq=False)

@@ -42,12 +42,16 @@ def _turn_row(turn: Turn, token_ids: bool) -> dict[str, Any]:
         row["observation_role"] = "tool"
     if turn.tool_calls:
         row["tool_calls"] = turn.tool_calls
+    if turn.lesson:
+        row["teacher_reply"] = turn.lesson.reply
     if len(turn.sampled_logprobs):
         row["logprob"] = turn.sampled_logprobs.sum().item()
     if hasattr(turn, "credit"):
         row["kl_penalty"] = turn.scores.kl_penalties.sum().item()
         row["value"] = turn.scores.values[0].item() if len(turn.scores.values) else None
         row["advantage"] = turn.credit.advantages[0].item()
+        if len(turn.scores.teacher_logprobs):
+            row["teacher_logprob"] = turn.scores.teacher_logprobs.sum().item()
     if token_ids:
         row["context_ids"], row["reply_ids"] = turn.context_ids, turn.reply_ids
     return row

@@ -17,6 +17,7 @@ from datamodules.tasks.strategy import Strategy
 from datamodules.workers.pool import EnvFactory, EnvPool
 from envs.base import Split
 from envs.errors import UserError
+from envs.hosted import Hosted
 
 USUAL_GROUP_SIZE = 4
 
@@ -31,8 +32,8 @@ class DataOptions:
         episodes_per_epoch: Episodes played in each epoch after SFT.
         group_size: Episodes that play the same task; null is 4, or else 2 or 1, to divide the epoch's.
         minibatch_size: Episodes in one optimiser step.
-        passes: Times that each epoch's episodes are trained on, after SFT.
-        sft_minibatch_size: Demonstrations in one optimiser step; null is `minibatch_size`.
+        passes: Times that each epoch's episodes are trained on in RL and the critic's warm-up.
+        sft_minibatch_size: Episodes in one optimiser step of SFT or DAgger; null is `minibatch_size`.
         val_episodes: Held-out episodes, on distinct tasks unless `val_group_size` is above 1; 0 turns
             validation off.
         parallel_episodes: Episodes in play at one time, on each rank.
@@ -67,6 +68,10 @@ class DataOptions:
         strategy: How an epoch's episodes are chosen and played: a subclass of `datamodules.Strategy`.
         date: The day that a chat template takes for today, such as 2026-01-31. Null is the day on which the
             run began.
+        teacher: Who labels the policy's turns in DAgger: the environment's `expert`, or an `envs.Hosted`.
+        max_labels: The most questions that a hosted teacher is asked in the whole run.
+        dagger_replays: For each step of DAgger on new episodes, it takes this many on draws from all its
+            episodes so far and the demonstrations.
     """
 
     env: EnvFactory | None = None
@@ -104,6 +109,9 @@ class DataOptions:
     strategy: Strategy | None = None
     date: str | None = None
     outage_timeout: float = 60.0
+    teacher: Literal["expert"] | Hosted = "expert"
+    max_labels: int = 2000
+    dagger_replays: int = 3
 
     def __post_init__(self) -> None:
         if self.env is None and self.val_env is None:
@@ -123,6 +131,7 @@ class DataOptions:
             env_timeout=self.env_timeout,
             env_lifetime=self.env_lifetime,
             max_observation_chars=self.max_observation_chars,
+            max_labels=self.max_labels,
         )
         require_non_negative(
             "data",
@@ -130,6 +139,7 @@ class DataOptions:
             val_temperature=self.val_temperature,
             format_penalty=self.format_penalty,
             context_penalty=self.context_penalty,
+            dagger_replays=self.dagger_replays,
             history_turns=self.history_turns,
             env_workers=self.env_workers,
             outage_timeout=self.outage_timeout,

@@ -14,10 +14,12 @@ from datamodules.checks import require_positive
 from datamodules.demos.from_expert import play_expert
 from datamodules.demos.from_file import read_demos
 from datamodules.demos.losses import warn_of_losses
+from datamodules.demos.teacher import Teacher
 from datamodules.episode import Episode, Rollout
 from datamodules.options import DataOptions
 from datamodules.playing.collector import Progress, collect
 from datamodules.playing.failures import describe_failure, judge_failures
+from datamodules.playing.game import Game
 from datamodules.playing.guard import Guard
 from datamodules.playing.policy import PolicyPlayer
 from datamodules.playing.rules import Rules
@@ -47,6 +49,7 @@ class Playground:
         self.train_pool = options.pool(options.env or NoEnvironment)
         self.val_pool = options.pool(options.val_env) if options.val_env else self.train_pool
         self.pacing, self.today = options.pacing(), options.today()
+        self.teacher = Teacher(options.teacher, options.max_labels, options.max_failure_rate)
         self.ranks: Ranks = ALONE
         self._held_out_indices: dict[Split, list[int]] = {}
 
@@ -98,6 +101,17 @@ class Playground:
         _warn_of_faults(episodes)
         return episodes
 
+    def play_for_teacher(self, tasks: Sequence[Task], progress: Progress, share: float) -> list[Episode]:
+        """The same, with each turn's lesson. `share` is how much of DAgger will then be done."""
+        player, games = self.player(self.options.temperature), list[Game]()
+        rules = replace(self.rules, teacher=self.teacher.kind)
+        episodes = collect(
+            tasks, self.train_pool, rules, player, self.pacing, progress, self.ranks, games.append
+        )
+        _warn_of_faults(episodes)
+        self.teacher.label(episodes, games, self.ranks, share)
+        return episodes
+
     def check_rewards(self, rollout: Rollout) -> None:
         """After a user's code has had the episodes. One that it left unpaid fails."""
         if rollout.fail_unpaid_episodes():
@@ -125,6 +139,7 @@ class Playground:
         self._held_out_indices = {}
         self.train_pool.close()
         self.val_pool.close()
+        self.teacher.close()
 
     def _guard(self, has_sft: bool) -> Guard:
         options, training, held_out = self.options, self.train_pool.traits(), self.val_pool.traits()

@@ -12,7 +12,8 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from datamodules.episode import Episode, Minibatch, Phase, Rollout
+from datamodules.demos.aggregate import Aggregate
+from datamodules.episode import IMITATION, Episode, Minibatch, Phase, Rollout, lessons_of
 from datamodules.fixed import FixedOptions
 from datamodules.hooks import Hooks
 from datamodules.minibatches import LazyLoader, deal, in_passes
@@ -41,10 +42,12 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         # Every task, sample and shuffle is a function of this seed and the epoch.
         self.seed = torch.initial_seed()
         self.seed_overrules_checkpoint = False
-        self.needs_demonstrations = True  # not in a run that is resumed after SFT
+        self.needs_demonstrations = True  # not in a run that is resumed after imitation
+        self.needs_teacher = True  # likewise
         self.steps_taken: tuple[int, int] | None = None  # an SFT epoch that is resumed, and its steps so far
         self._next_task: tuple[int, int] | None = None  # an epoch, and the first task that is left for it
         self._demonstrations: list[Episode] = []
+        self._aggregate = Aggregate()
 
     def connect(self, policy: Policy, schedule: Schedule) -> None:
         self.playground, self.schedule = Playground(self.options, policy), schedule
@@ -55,18 +58,21 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         """Play, set aside what will not be trained on, and deal the rest. The agent then scores it."""
         number, options = self._trainer.current_epoch, self.options
         phase = self.schedule.phase_at(number)
-        if phase == "sft":
-            planned, size, passes = len(self._demonstrations), options.demos_a_step, 1
-        else:
-            planned, size, passes = options.episodes_per_epoch, options.minibatch_size, options.passes
+        size = options.demos_a_step if phase in IMITATION else options.minibatch_size
+        planned = len(self._demonstrations) if phase == "sft" else options.episodes_per_epoch
+        passes = {"sft": 1, "dagger": 1 + options.dagger_replays}.get(phase, options.passes)
+        steps = math.ceil(planned / size)
 
         def minibatches() -> Iterator[Minibatch]:
             rollout = self._demonstrate(number) if phase == "sft" else self._follow_strategy(number, phase)
             shuffling = random.Random(derive_seed(self.seed, SHUFFLE_STREAM, number))
+            if phase == "dagger":
+                return self._lessons(rollout, steps, shuffling)
+            self._aggregate.episodes = []  # so that no later checkpoint holds them
             rollout.minibatches = deal(rollout.trainable, planned, size, shuffling)
             return itertools.islice(in_passes(rollout, passes, shuffling), self.steps_before(number), None)
 
-        return LazyLoader(passes * math.ceil(planned / size), minibatches)
+        return LazyLoader(passes * steps, minibatches)
 
     def val_dataloader(self) -> LazyLoader[Rollout]:
         return LazyLoader(min(1, self.options.val_episodes), partial(self._held_out, "val"))
@@ -78,9 +84,20 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         self._next_task = number + 1, len(self._demonstrations)
         return Rollout(list(self._demonstrations), "sft")
 
+    def _lessons(self, rollout: Rollout, steps: int, shuffling: random.Random) -> Iterator[Minibatch]:
+        """The new ones, and then draws from all so far."""
+        options, new = self.options, lessons_of(rollout.trainable)
+        self._aggregate.episodes += new * bool(options.dagger_replays)
+        size, replays = options.demos_a_step, steps * options.dagger_replays
+        rollout.minibatches = deal(new, options.episodes_per_epoch, size, shuffling)
+        rollout.minibatches += self._aggregate.draws(self._demonstrations, replays, size, shuffling)
+        return in_passes(rollout, 1, shuffling)
+
     def _follow_strategy(self, number: int, phase: Phase) -> Rollout:
         options, started = self.options, time.perf_counter()
-        groups = options.episodes_per_epoch // options.episodes_a_task
+        # DAgger compares no episodes, so each has a task of its own.
+        strategy, size = (Strategy(), 1) if phase == "dagger" else (self._strategy, options.episodes_a_task)
+        groups = options.episodes_per_epoch // size
         used = len(self._demonstrations) + (number - self.schedule.sft_epochs) * groups
         if self._next_task and self._next_task[0] == number:  # a resumed run may have other counts
             used = self._next_task[1]
@@ -92,10 +109,10 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
             offered.update(own.episodes)
             return own.episodes
 
-        epoch = Epoch(number, phase, groups, options.episodes_a_task, self.seed, used, play)
-        episodes = self._strategy.play(epoch)
+        epoch = Epoch(number, phase, groups, size, self.seed, used, play)
+        episodes = strategy.play(epoch)
         if not isinstance(episodes, list) or not all(isinstance(episode, Episode) for episode in episodes):
-            name = type(self._strategy).__name__
+            name = type(strategy).__name__
             raise UserError(f"data.strategy: {name}.play must return a list of episodes.")
         self._next_task = number + 1, epoch.tasks_used
         rollout = Rollout(episodes, phase, options.temperature, time.perf_counter() - started)
@@ -112,8 +129,12 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         """Every episode of the policy's comes through here, so that callbacks pay all splits alike."""
         ranks, hooks, started = self.playground.ranks, self._hooks, time.perf_counter()
         progress = hooks.progress("playing" if split == "train" else "validating")
-        episodes = self.playground.play(tasks, split, progress)
-        phase = self.schedule.phase_at(self._trainer.current_epoch)
+        number, schedule = self._trainer.current_epoch, self.schedule
+        if (phase := schedule.phase_at(number)) == "dagger" and split == "train":
+            share = (number + 1 - schedule.sft_epochs) / schedule.dagger_epochs
+            episodes = self.playground.play_for_teacher(tasks, progress, share)
+        else:
+            episodes = self.playground.play(tasks, split, progress)
         rollout = Rollout(list(episodes), phase, self.options.temperature_in(split), split=split)
         if hooks.are_set_for("on_episodes_played"):
             if ranks.index == 0:
@@ -138,6 +159,8 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
             self.options.require_an_environment(self.schedule, trainer.max_epochs)
             # Each epoch has a loader of its own, because the phases' differ in length.
             trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+            if self.schedule.dagger_epochs and self.needs_teacher:
+                playground.teacher.check(playground.train_pool.traits())
             playground.name_long_prompts()
             playground.guard_held_out_tasks(has_sft=bool(self.schedule.sft_epochs))
             self._load_demonstrations()
@@ -161,6 +184,7 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
             "next_task": self._next_task,
             "has_met_tools": self.playground.rules.chat.has_met_tools,
             "strategy": {type(self._strategy).__qualname__: self._strategy.state_dict()},
+            "lessons": self._aggregate.state_dict() if self._aggregate.episodes else None,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -171,6 +195,8 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         if self._trainer.state.fn != "fit":
             return
         self._next_task = state_dict.get("next_task")
+        if lessons := state_dict.get("lessons"):
+            self._aggregate.load_state_dict(lessons)
         if state := state_dict.get("strategy", {}).get(type(self._strategy).__qualname__):
             self._strategy.load_state_dict(state)
         if not self.seed_overrules_checkpoint:

@@ -6,6 +6,7 @@ from envs.base import Env
 from envs.errors import Outage, UserError
 from envs.gem import GEM
 from envs.gymnasium import Gymnasium
+from envs.hosted import Hosted
 from envs.mixture import Mixture
 from envs.remote import Remote
 from envs.repair import Repair
@@ -21,6 +22,7 @@ __all__ = [
     "BabyAI",
     "Env",
     "Gymnasium",
+    "Hosted",
     "Mixture",
     "Outage",
     "Program",

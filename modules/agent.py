@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
 
 from datamodules import RolloutDataModule
-from datamodules.episode import Episode, Minibatch, Phase, Rollout
+from datamodules.episode import IMITATION, Episode, Minibatch, Phase, Rollout
 from datamodules.fixed import FixedOptions
 from datamodules.hooks import Hooks
 from datamodules.ranks import ALONE, ranks_of
@@ -32,6 +32,8 @@ from modules.model.suitability import warn_of_long_context, warn_of_untrained_to
 from modules.options import AgentOptions
 from modules.samplers import LocalSampler, PolicySampler, SamplerSetup
 from modules.saved_state import SavedState
+from modules.scoring.scorer import Scorer
+from modules.teacher import TeacherPlan
 from modules.training import checkpoints
 from modules.training.amendments import AdvantagesSeen, Amendments
 from modules.training.learner import Learner
@@ -77,6 +79,7 @@ class Agent(FixedOptions, LightningModule):
         self.automatic_optimization = False
         self.options = AgentOptions(*args, **kwargs)
         self.blueprint, self._sampler = Blueprint(self.options), self.options.sampler or LocalSampler()
+        self.teacher_plan = TeacherPlan(self.options, self.blueprint) if self.options.teacher else None
         self.metrics, self.ranks, self._hooks = EpochMetrics(), ALONE, Hooks()
         self.parts: Parts | None = None
         self.phase: Phase | None = None  # in which the weights last trained
@@ -106,7 +109,7 @@ class Agent(FixedOptions, LightningModule):
         advantages_seen = AdvantagesSeen(rollout)
         self._let_callbacks_amend("on_rewards_final", rollout)
         self._let_callbacks_amend("on_rollout_ready", rollout)
-        teaches = advantages_seen.teach(rewards_teach)
+        teaches = advantages_seen.teach(rewards_teach) or algorithm.loss.has_teacher
         # KL is 0 at the reference, and Adam would turn what rounding leaves of it into whole steps.
         self._kl_in_loss = 0.0 if by_reference and not teaches else kl_weights.in_loss
         if rollout.phase == "rl":
@@ -119,9 +122,9 @@ class Agent(FixedOptions, LightningModule):
         if not batch.episodes:
             return
         phase, started = batch.rollout.phase, time.perf_counter()
-        if phase == "sft":
-            self.learner.imitate(batch.episodes)
-            self._step(0, "sft")
+        if phase == "sft" or phase == "dagger":
+            self.learner.imitate(batch.episodes, phase)
+            self._step(0, phase)
         if phase == "rl" and not self._policy_stopped and batch.rollout.for_policy(batch.episodes):
             drift = self.learner.improve_policy(batch.episodes, batch.rollout, self._kl_in_loss)
             self._policy_stopped = self.options.stop_kl is not None and drift > self.options.stop_kl
@@ -130,7 +133,7 @@ class Agent(FixedOptions, LightningModule):
             else:
                 self._step(0, "policy")
             self.metrics.add("policy/steps", not self._policy_stopped)
-        if phase != "sft" and self.has_critic and self.critic and self.critic.takes_steps:
+        if phase not in IMITATION and self.has_critic and self.critic and self.critic.takes_steps:
             self.learner.fit_critic(batch.episodes)
             self._step(1, "critic")
         self.metrics.add("time/update", time.perf_counter() - started)
@@ -150,9 +153,9 @@ class Agent(FixedOptions, LightningModule):
         self.validation_step(batch, batch_idx)
 
     def enter_phase(self, phase: Phase) -> None:
-        if self.phase == "sft" and phase != "sft":
+        if self.phase in IMITATION and phase not in IMITATION:
             self.backbone.snapshot_policy()
-            self.trainer.optimizers[0].state.clear()  # SFT's moments would mis-scale the first RL steps
+            self.trainer.optimizers[0].state.clear()  # imitation's moments would mis-scale the first RL steps
         self.phase = phase
 
     def set_learning_rates(self, policy_lr: float) -> None:
@@ -188,7 +191,9 @@ class Agent(FixedOptions, LightningModule):
 
     def _log_episodes(self, rollout: Rollout) -> None:
         self.metrics.episodes("train", rollout.counted)
-        if self.algorithm.group_size > 1:
+        if rollout.phase == "dagger":
+            self.metrics.lessons(rollout.episodes)
+        elif self.algorithm.group_size > 1:
             self.metrics.flat_groups(rollout.counted)
         self.metrics.add("time/rollout", rollout.seconds)
 
@@ -214,6 +219,8 @@ class Agent(FixedOptions, LightningModule):
         warn_of_long_context(self.blueprint.config.get_text_config(), context_tokens)
         if stage == "fit":
             self.check_critic()
+            if self.teacher_plan:
+                self.teacher_plan.check(context_tokens)
 
     def on_fit_start(self) -> None:
         end_of_turn = self._parts.data.playground.rules.chat.end_of_turn
@@ -231,7 +238,9 @@ class Agent(FixedOptions, LightningModule):
         if (rollout := batch.rollout) is self._prepared:
             return
         self._policy_stopped, self._prepared = False, rollout
-        if rollout.phase != "sft":
+        if rollout.phase == "dagger":
+            self._log_episodes(rollout)
+        elif rollout.phase != "sft":
             self.prepare(rollout)
         self._hooks.call("on_updates_start", rollout)
 
@@ -268,7 +277,7 @@ class Agent(FixedOptions, LightningModule):
 
     @property
     def critic_has_learnt(self) -> bool:
-        return self.critic is not None and self.phase not in (None, "sft")
+        return self.critic is not None and self.phase not in (None, *IMITATION)
 
     @property
     def sampler(self) -> PolicySampler:
@@ -294,12 +303,20 @@ class Agent(FixedOptions, LightningModule):
     def configure_model(self) -> None:
         if not hasattr(self, "backbone"):
             with torch.device("cpu"):  # Lightning makes the card the default device here, and nowhere else
-                self.load_weights(self.trainer.strategy.root_device)
+                self.load_weights(
+                    self.trainer.strategy.root_device, with_teacher=self.trainer.state.fn == "fit"
+                )
         if self.trainer.state.fn == "fit" and self.has_critic and self.critic is None:
             raise UserError("This agent was loaded without a critic, and this estimator needs one.")
+        if self.trainer.state.fn == "fit" and self.teacher_plan and not self.learner.teacher:
+            raise UserError("This agent was loaded without model.teacher. Make a new one to fit.")
 
     def load_weights(
-        self, device: torch.device, context_tokens: int | None = None, parallel_episodes: int | None = None
+        self,
+        device: torch.device,
+        context_tokens: int | None = None,
+        parallel_episodes: int | None = None,
+        with_teacher: bool = False,
     ) -> None:
         """Load the base and build the adapters. The limits size the sampler; null is the DataModule's."""
         width, options, blueprint = self.blueprint.check().hidden_size, self.options, self.blueprint
@@ -309,7 +326,11 @@ class Agent(FixedOptions, LightningModule):
         base = options.base_model, options.quantization, blueprint.start[1].r, context_tokens
         limits = options.trust_remote_code, options.sampler_gap_warning, self.ranks, parallel_episodes
         self.sampler.prepare(SamplerSetup(*base, *limits))
-        self.backbone = backbone = blueprint.load(device, self.has_critic)
+        plan = self.teacher_plan if with_teacher else None
+        self.backbone = backbone = blueprint.load(
+            device, self.has_critic, plan.shared_adapter if plan else None
+        )
+        teacher = plan.load(backbone) if plan else None  # before the free memory is measured
         if self.has_critic:
             (critic := blueprint.critic(self.algorithm)).ranks = self.ranks
             critic.build(width)
@@ -322,6 +343,8 @@ class Agent(FixedOptions, LightningModule):
         self.learner = Learner(
             sizing.scorer, self.critic, self.algorithm, self.metrics, stepper.backward, self.ranks
         )
+        if teacher:
+            self.learner.teacher = Scorer(teacher[0], sizing.scorer.micro_batch_tokens), teacher[1]
         self._saved = SavedState(options.base_model, blueprint, backbone, self.critic, stepper.scaler, sizing)
 
     def configure_optimizers(self) -> list[Optimizer]:

@@ -108,7 +108,9 @@ class Blueprint:
         usual = FittedCritic(algorithm.credit.gamma) if algorithm.fits_values else TrainedCritic()
         return self._options.critic or usual
 
-    def load(self, device: torch.device, has_critic: bool) -> Backbone:
+    def load(
+        self, device: torch.device, has_critic: bool, teacher: tuple[str, LoraConfig] | None = None
+    ) -> Backbone:
         options, (start_from, lora) = self._options, self.start
         dtype = loading.compute_dtype(options.dtype, device)
         base = loading.load_base(
@@ -121,6 +123,7 @@ class Blueprint:
             start_from,
             options.activation_checkpointing is True,
             options.dequantized_bytes(device),
+            teacher,
         )
         settle_path(backbone, self.tokenizer)
         return backbone

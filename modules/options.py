@@ -40,7 +40,7 @@ class AgentOptions:
         loss_divisor: Divides each episode's policy loss; null is the episode's number of reply tokens.
         lr: The policy's learning rate in RL.
         anneal_lr: Lowers `lr` linearly to 0 over the RL epochs.
-        sft_lr: The policy's learning rate at the start of SFT. It falls linearly to 0.
+        sft_lr: The policy's learning rate at the start of SFT, and again of DAgger. It falls linearly to 0.
         critic_lr: The learning rate of the critic adapter and the value head.
         weight_decay: AdamW's weight decay.
         max_grad_norm: Policy and critic gradients are each clipped to this norm; null is no clipping.
@@ -67,6 +67,8 @@ class AgentOptions:
             its time. The critic still learns from it.
         critic: A subclass of `modules.critics.Critic`; null is the estimator's own.
         clip_level: The unit of ratio and clip; null is `level`.
+        teacher: A model or an adapter with the policy's tokenizer, as a hub id or a folder. In RL the policy
+            is distilled from it: see `advantages.teacher_weight`.
     """
 
     base_model: str
@@ -105,6 +107,7 @@ class AgentOptions:
     skip_flat_groups: bool = False
     critic: Critic | None = None
     clip_level: Level | None = None
+    teacher: str | None = None
 
     def __post_init__(self) -> None:
         require_positive(
@@ -150,6 +153,7 @@ class AgentOptions:
             self.importance_cap,
             self.skip_flat_groups,
             self.clip_level,
+            bool(self.teacher),
         )
 
     def dequantized_bytes(self, device: torch.device) -> int:

@@ -76,10 +76,12 @@ def recording_trainer(setup: Setup) -> tuple[Trainer, RunFolder]:
     """One that writes a run folder, and goes on from the run that `ckpt_path` names."""
     config, content = setup.config, None
     if not config.is_trial:  # a checkpoint knows its base already, which would take long to read once more
-        model = config.unbuilt["model"] | {"base_model": None}
+        unread = ["base_model", *["teacher"] * (config.command != "fit")]
+        model = config.unbuilt["model"] | dict.fromkeys(unread)
         content = Content({**config.unbuilt, "model": model}, config.objects)
     if resume := plan_resume(config, content) if config.command == "fit" else None:
         setup.data.needs_demonstrations = resume.needs_demonstrations
+        setup.data.needs_teacher = resume.last_epoch + 1 < config.phases.imitation_epochs
         setup.data.seed_overrules_checkpoint = not resume.keeps_seed
     standard = _standard_callbacks(setup)
     folder = RunFolder(config, setup.agent, setup.data, standard, resume, content)

@@ -1,5 +1,6 @@
 """One observation, from its prompt to its reply."""
 
+import copy
 from bisect import bisect_left
 from dataclasses import replace
 from functools import cached_property
@@ -55,6 +56,12 @@ class Exchange:
         self.keys = self._transcript.keys(self.messages)
         self._transcript.remember(self.keys[-1], whole)
         return turn, reply
+
+    def otherwise(self, answer: Message | str) -> Turn:
+        """The turn that another reply to the same prompt would have made. The conversation never hears it."""
+        other = copy.copy(self)
+        other._transcript, other.messages = Transcript(), self.observation.messages
+        return other.answer(answer)[0]
 
     @cached_property
     def _forced(self) -> list[int]:

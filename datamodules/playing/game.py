@@ -2,14 +2,15 @@
 
 import random
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from datamodules.chat.transcript import digest
 from datamodules.episode import End, Episode
 from datamodules.playing.conversation import Conversation
-from datamodules.playing.exchange import Answer
+from datamodules.playing.exchange import Answer, Exchange
 from datamodules.playing.guard import Opening
 from datamodules.playing.rules import Rules
 from datamodules.playing.seat import Calls, Crash, Seat
@@ -24,6 +25,15 @@ MAX_ERROR_CHARS = 2000
 MAX_HELD_OUT_DRAWS = 10_000
 
 
+@dataclass
+class Question:
+    """A turn's state, kept for a teacher."""
+
+    exchange: Exchange
+    shown: Observation
+    advice: Future[Any] | None = None  # the expert's, which only the instance in that very state can give
+
+
 class Game:
     """Creation starts a reset, and `play` a step. After `settle` it is `over`, or has a new `observation`."""
 
@@ -35,6 +45,7 @@ class Game:
         self.opening: Opening | None = None  # once a reset has worked
         self.conversation = Conversation(rules, "", "")  # until then
         self.info: Info = {}  # the environment's latest
+        self.questions: list[Question] = []  # one for each turn, in DAgger
         self._refusals = 0  # of observations that do not fit, since the last turn
         # Held-out episodes earn the environment's own rewards, so that runs of any density compare.
         self._density = (
@@ -57,12 +68,14 @@ class Game:
 
     def play(self, answer: Answer) -> None:
         """Begin one turn."""
+        if self.rules.teacher:
+            self.questions.append(Question(self.conversation.latest, self.conversation.shown()))
         turn, action = self.conversation.answer(answer, len(self.episode.turns) + 1 >= self.rules.max_turns)
         turn.reward = -self.rules.format_penalty if turn.malformed else 0.0
         turn.state, turn.privileged_ids = self._state(), self._privileged_ids(turn.context_ids)
         self.episode.add(turn)
         self._unanswered, self._refusals = "", 0
-        self._begin(self._step(action))
+        self._begin(self._step(action, asks_expert=self.rules.teacher == "expert"))
 
     def settle(self) -> None:
         """Wait for the environment."""
@@ -118,8 +131,12 @@ class Game:
             seed = others.randrange(FIRST_TRAINING_SEED, 2**30)
         raise UserError(f"{MAX_HELD_OUT_DRAWS:,} training seeds in a row gave only held-out tasks.")
 
-    def _step(self, action: Action) -> Calls[None]:
+    def _step(self, action: Action, asks_expert: bool = False) -> Calls[None]:
         rules, turns = self.rules, self.episode.turns
+        if asks_expert:
+            self.questions[-1].advice = advice = self.pool.submit(self.env.expert)
+            yield advice
+            wait([advice])
         with self.failing_alone():
             observation, reward, terminated, truncated, info = yield from self._seat.step(action)
             self.info = info

@@ -53,20 +53,20 @@ class Player:
             game.play(self._checked(answer.result()))
 
     def _checked(self, answer: Any) -> str | Message:
-        if isinstance(answer, str):
-            return answer
-        if not isinstance(answer, Mapping):
-            raise EnvFault(
-                f"answer() must return a string or a message as a dict, not {reprlib.repr(answer)}"
-            )
-        calls = list(map(_readable, answer.get("tool_calls") or ()))
-        content = answer.get("content") or ""
-        try:
-            return tidy_messages([{**answer, "role": "assistant", "content": content, "tool_calls": calls}])[
-                0
-            ]
-        except ValueError as error:
-            raise EnvFault(f"The player's answer cannot be read: {error}") from error
+        return checked_answer(answer)
+
+
+def checked_answer(answer: Any) -> str | Message:
+    if isinstance(answer, str):
+        return answer
+    if not isinstance(answer, Mapping):
+        raise EnvFault(f"answer() must return a string or a message as a dict, not {reprlib.repr(answer)}")
+    calls = list(map(_readable, answer.get("tool_calls") or ()))
+    content = answer.get("content") or ""
+    try:
+        return tidy_messages([{**answer, "role": "assistant", "content": content, "tool_calls": calls}])[0]
+    except ValueError as error:
+        raise EnvFault(f"The player's answer cannot be read: {error}") from error
 
 
 def _readable(call: Any) -> Any:

@@ -32,6 +32,7 @@ class Rules:
     pays_held_out_alike: bool = False  # at training's reward density
     guard: Guard | None = None  # without one, training plays whatever its seeds give
     may_replay: bool = True
+    teacher: Literal["expert", "hosted"] | None = None  # in DAgger, who is asked about each turn
     _overridden: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def instructions(self, env_prompt: str, with_format: bool = True) -> str:

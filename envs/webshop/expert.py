@@ -14,6 +14,7 @@ _ITEMS_TO_TRY = 2
 _TITLE_BONUS = 3  # these three count in places of the ranking
 _TOO_DEAR_COST = 10
 _TOO_CHEAP_COST = 5
+_GOOD_SEARCH = 0.8  # the share of its own terms for the product that another search must hold
 _BUDGET_SLACK = 40  # a product this many dollars under the limit is seldom the one that was meant
 
 
@@ -25,6 +26,7 @@ class Expert:
         words = self._wish.product.replace(",", "").split()[:_QUERY_WORDS]
         self._query = as_argument(" ".join([*words, *self._wish.options.values()])) or "product"
         self._terms = set(terms_of(self._wish.product))
+        self._searched_for = set(terms_of(" ".join(words)))
         self._view = View("start")
         self._listings: list[Listing] = []
         self._items: dict[str, View] = {}
@@ -34,8 +36,10 @@ class Expert:
         return f"search[{self._query}]"
 
     def see(self, view: View) -> None:
+        if view.query != self._view.query:  # the same labels now open other items
+            self._listings, self._items = [], {}
         self._view = view
-        if self._on_own_search():
+        if self._on_good_search():
             if view.place == "results":
                 self._listings = view.listings
             elif view.place == "item":
@@ -43,21 +47,31 @@ class Expert:
 
     def act(self) -> str:
         view = self._view
-        if not self._on_own_search() or not self._listings:
+        if not self._on_good_search() or not self._listings:
             return self.search
         if view.place == "results":
             return f"click[{self._best_item()}]"
-        if view.place != "item" or view.item != self._best_item():
+        if view.place != "item" or not (view.item == self._best_item() or self._will_do(view)):
             return f"click[{view.back}]"
         pending = [label for label in self._choices(view) if label not in view.chosen]
         return f"click[{[*self._reveals(view), *pending, BUY][0]}]"
 
-    def _on_own_search(self) -> bool:
-        return self._view.query == self._query and self._view.page_number == 1
+    def _on_good_search(self) -> bool:
+        """A learner's search need not be the expert's, word for word."""
+        query, wanted = self._view.query, self._searched_for
+        is_close = bool(wanted) and len(wanted.intersection(terms_of(query))) >= _GOOD_SEARCH * len(wanted)
+        return (query == self._query or is_close) and self._view.page_number == 1
+
+    def _will_do(self, item: View) -> bool:
+        """One that another player opened, and that is not worth the way back."""
+        return not self._missing(item) and (bool(self._wish.options) or item.item in self._shortlist())
+
+    def _shortlist(self) -> list[str]:
+        ranked = sorted(enumerate(self._listings), key=lambda pair: pair[0] + self._demotion(pair[1]))
+        return [listing.label for _, listing in ranked[:_ITEMS_TO_TRY]]
 
     def _best_item(self) -> str:
-        ranked = sorted(enumerate(self._listings), key=lambda pair: pair[0] + self._demotion(pair[1]))
-        shortlist = [listing.label for _, listing in ranked[:_ITEMS_TO_TRY]]
+        shortlist = self._shortlist()
         for label in shortlist:
             item = self._items.get(label)
             if item is None or self._reveals(item) or not self._missing(item):

@@ -41,6 +41,10 @@ def _rloo(rewards: Each) -> Tensor:
     return estimators.rloo(estimators.totals(rewards))
 
 
+def _none(rewards: Each) -> Tensor:
+    return torch.zeros(len(rewards))
+
+
 def _gigpo(
     rewards: Each,
     penalties: Each,
@@ -111,4 +115,5 @@ ESTIMATORS: dict[str, Callable[..., Any]] = {
     "gigpo": _gigpo,
     "graph": _graph,
     "graph_gae": graph_gae,
+    "none": _none,
 }

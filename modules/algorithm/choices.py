@@ -30,6 +30,7 @@ class LossSettings:
     importance_cap: float | None = None
     skip_flat_groups: bool = False
     clip_level: Level | None = None
+    has_teacher: bool = False
 
     @property
     def ratio_level(self) -> Level:
@@ -85,7 +86,10 @@ class Algorithm:
             )
         if self.has_critic:
             return
-        if self.group_size < 2 and estimator.function in ESTIMATORS.values():
+        if self.credit.estimator == "none":
+            if not self.loss.has_teacher:
+                raise UserError(f"{estimator.label} leaves the learning to a teacher. Set model.teacher.")
+        elif self.group_size < 2 and estimator.function in ESTIMATORS.values():
             raise UserError(
                 f"{estimator.label} compares episodes of one task, so data.group_size must be at least 2. "
                 f"configs/algorithms/{self.credit.estimator}.yaml sets all that it needs."
@@ -109,6 +113,6 @@ class Algorithm:
         return self.credit.joins_graph and is_plain
 
     def skipped(self, rollout: Rollout) -> set[Episode]:
-        """Those that the policy's update leaves out."""
-        skips = self.loss.skip_flat_groups and rollout.phase == "rl"
+        """Those that the policy's update leaves out. A teacher has something to say in any group."""
+        skips = self.loss.skip_flat_groups and rollout.phase == "rl" and not self.loss.has_teacher
         return in_flat_groups(rollout.trainable) if skips else set()

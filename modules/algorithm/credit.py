@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from datamodules.checks import require_fraction, require_non_negative
+from datamodules.checks import require_fraction, require_non_negative, require_positive
 from datamodules.episode import Episode, Turn, TurnCredit, turns_of
 from envs.errors import UserError
 from modules.algorithm import estimators
@@ -28,7 +28,7 @@ class Credit:
     Args:
         estimator: `graph_gae` joins a critic with the graph of each group's states. `gae` and `monte_carlo`
             use a critic alone. `grpo`, `rloo`, `gigpo` and `graph` compare the episodes of a group, and build
-            none. Or the import path of your own function.
+            no critic. `none` leaves it all to `model.teacher`. Or the import path of your own function.
         gamma: The discount of all but `grpo` and `rloo`, applied once a turn. With a critic at token level it
             is applied once a reply token.
         lam: GAE's λ.
@@ -37,6 +37,7 @@ class Credit:
         bootstrap_truncated: Values the state in which the turn limit stopped an episode, in place of 0.
         divide_by_std: Whether `grpo`, `gigpo` and `graph` divide by the group's standard deviation.
         step_weight: Scales the comparison that `gigpo` and `graph` make between turns that share a state.
+        teacher_weight: With `model.teacher`, each token's advantage gains this times log π_teacher − log π.
     """
 
     estimator: str = "graph_gae"
@@ -46,10 +47,12 @@ class Credit:
     bootstrap_truncated: bool = False
     divide_by_std: bool = True
     step_weight: float = 1.0
+    teacher_weight: float = 1.0
 
     def __post_init__(self) -> None:
         require_fraction("advantages", gamma=self.gamma, lam=self.lam)
         require_non_negative("advantages", step_weight=self.step_weight)
+        require_positive("advantages", teacher_weight=self.teacher_weight)
         wants, name = self.function.wants, self.function.label.partition("=")[2]
         if not self.divide_by_std and "divide_by_std" not in wants:
             raise UserError(f"advantages.divide_by_std is an option of grpo, gigpo and graph, not of {name}.")

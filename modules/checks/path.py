@@ -69,9 +69,7 @@ def _fault(backbone: Backbone, tokenizer: PreTrainedTokenizerBase) -> str | None
         contexts = [turn.context_ids + turn.reply_ids + ids[9:11] for turn in turns]
     if windowed_layers(backbone.config) and not any(sampler.windows):
         return "its layers do not tell attention their window"
-    packed: dict[Turn, torch.Tensor] = {}
-    for scored in Scorer(backbone, 64).replies(POLICY, turns, 1.0):
-        packed.update(zip(scored.turns, scored.logprobs.cpu().split(scored.lengths), strict=True))
+    packed = Scorer(backbone, 64).logprobs(POLICY, turns, 1.0)
     gaps = []
     for first, last in zip(turns[:2], turns[2:], strict=True):
         row = torch.tensor(last.context_ids + last.reply_ids, device=backbone.device)

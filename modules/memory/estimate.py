@@ -17,6 +17,7 @@ from modules.options import AgentOptions
 from modules.samplers.local.sampler import LocalSampler, default_cache_tokens, rollout_workspace
 from modules.scoring.packing import KEYS_PER_TOKEN
 from modules.scoring.scorer import logits_per_chunk
+from modules.teacher import TeacherPlan
 
 NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256  # a code, a byte for each block of 64, and a float for 256 of those
 FLOAT = 4
@@ -31,11 +32,12 @@ class MemoryEstimate:
     adapters: int  # with their optimisers' state
     rollout: int
     update: int
+    teacher: int = 0
 
     @property
     def peak(self) -> int:
         """The rollout's cache is freed before the update."""
-        return self.base + self.adapters + max(self.rollout, self.update)
+        return self.base + self.adapters + self.teacher + max(self.rollout, self.update)
 
 
 def estimate_memory(
@@ -56,18 +58,12 @@ def estimate_memory(
     config = config.get_text_config()
     dtype = loading.compute_dtype(options.dtype, device)
     size, blocks = dtype.itemsize, config.num_hidden_layers
-    layers = _linear_layers(model)
-    linear = sum(rows * columns for rows, columns in layers)
-    base = (model.num_parameters() - linear) * size
-    if options.quantization == "nf4":
-        copies = min(options.dequantized_bytes(device), linear * size)
-        in_use = max(rows * columns for rows, columns in layers) * size if copies < linear * size else 0
-        base += int(linear * NF4_BYTES) + copies + in_use
-    else:
-        base += linear * size
+    base, teacher = (
+        _base_bytes(model, options, device),
+        _teacher_bytes(options, device) if options.teacher else 0,
+    )
 
-    start_from, lora = Blueprint(options).start
-    policy = adapter_size(model, lora, resolve_targets=not start_from)
+    policy = _adapter_size(model, options)
     critic = policy * (options.critic_layers or blocks) // blocks if has_critic else 0
     moments = 2 if options.optimizer == "adamw_8bit" else 2 * FLOAT
     adapters = FLOAT * (2 * policy + critic) + moments * (policy + critic)
@@ -82,7 +78,7 @@ def estimate_memory(
     if options.free_gib:
         room = int(options.free_gib * GIB) - workspace
     elif on_card:
-        free = ((card_gib or 2**20) - CUDA_CONTEXT_GIB) * GIB - base - adapters
+        free = ((card_gib or 2**20) - CUDA_CONTEXT_GIB) * GIB - base - adapters - teacher
         room = int(USABLE_SHARE * free) - workspace
     cache = max(context_tokens, sampler.cache_tokens or default_cache_tokens(config, dtype, room, in_play))
     rollout = cache * cache_bytes_per_token(config, size) + policy * size + workspace
@@ -100,7 +96,30 @@ def estimate_memory(
     logits = 3 * min(logits_per_chunk(device), tokens * config.vocab_size) * FLOAT
     masks = 0 if on_card else tokens * context_tokens * size // 2
     update = FLOAT * policy + kept + masks + max(backward, logits)
-    return MemoryEstimate(base, adapters, rollout, int(update))
+    return MemoryEstimate(base, adapters, rollout, int(update), teacher)
+
+
+def _base_bytes(model: PreTrainedModel, options: AgentOptions, device: torch.device) -> int:
+    layers, size = _linear_layers(model), loading.compute_dtype(options.dtype, device).itemsize
+    linear = sum(rows * columns for rows, columns in layers)
+    if options.quantization != "nf4":
+        return model.num_parameters() * size
+    copies = min(options.dequantized_bytes(device), linear * size)
+    in_use = max(rows * columns for rows, columns in layers) * size if copies < linear * size else 0
+    return (model.num_parameters() - linear) * size + int(linear * NF4_BYTES) + copies + in_use
+
+
+def _adapter_size(model: PreTrainedModel, options: AgentOptions) -> int:
+    start_from, lora = Blueprint(options).start
+    return adapter_size(model, lora, resolve_targets=not start_from)
+
+
+def _teacher_bytes(options: AgentOptions, device: torch.device) -> int:
+    """Its weights. It keeps no activations, so its passes fit where the update's do."""
+    plan = TeacherPlan(options, Blueprint(options))
+    model = loading.skeleton(plan.blueprint.config, options.trust_remote_code)
+    adapter = FLOAT * _adapter_size(model, plan.options)
+    return adapter if plan.shared_adapter else _base_bytes(model, plan.options, device) + 2 * adapter
 
 
 def block_layers(config: PreTrainedConfig) -> list[tuple[int, ...]]:

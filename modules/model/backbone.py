@@ -26,6 +26,7 @@ from modules.model.targets import for_text_layers, text_decoder
 POLICY = "default"  # peft saves only an adapter of this name at the top of a folder
 REFERENCE = "reference"
 CRITIC = "critic"
+TEACHER = "teacher"
 
 
 def lora_parameters(model: PeftModel, adapter: str) -> dict[str, nn.Parameter]:
@@ -47,6 +48,7 @@ class Backbone(nn.Module):
         start_from: A saved adapter, of that shape, that the policy starts as.
         activation_checkpointing: Whether a pass recomputes every block, unless it names a number of its own.
         dequantized_bytes: Memory for copies of 4-bit weights, which then need no dequantising at each pass.
+        teacher: A saved adapter of any shape, and that shape, which becomes a fourth one.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Backbone(nn.Module):
         start_from: str | None = None,
         activation_checkpointing: bool = False,
         dequantized_bytes: int = 0,
+        teacher: tuple[str, LoraConfig] | None = None,
     ) -> None:
         super().__init__()
         self.config = base.config.get_text_config()
@@ -82,10 +85,12 @@ class Backbone(nn.Module):
             reason = str(error).partition("\n")[0]
             raise UserError(f"{option} does not fit this base model: {reason}") from error
         if start_from:
-            self._load_policy(start_from)
+            self._load(POLICY, "model.adapter", start_from)
         self._add_adapter(REFERENCE, self.config.num_hidden_layers)
         if critic_layers:
             self._add_adapter(CRITIC, critic_layers)
+        if teacher:
+            self._add_teacher(*teacher)
         self.snapshot_policy()
         remove_dropout(self.model)
         self._casts = Casts()
@@ -140,7 +145,7 @@ class Backbone(nn.Module):
     def activate(self, adapter: str) -> None:
         """Switch adapters. This freezes the others, so run any pending backward pass first."""
         if adapter != self._active:
-            self.model.set_adapter(adapter, inference_mode=adapter == REFERENCE)
+            self.model.set_adapter(adapter, inference_mode=adapter in (REFERENCE, TEACHER))
             self._active = adapter
 
     def take_plain_path(self, reason: str) -> None:
@@ -199,23 +204,21 @@ class Backbone(nn.Module):
     def save_policy(self, folder: Path) -> None:
         self.model.save_pretrained(str(folder), selected_adapters=[POLICY], save_embedding_layers=False)
 
-    def _load_policy(self, source: str) -> None:
+    def _load(self, adapter: str, option: str, source: str) -> None:
         try:
-            self._refuse_other_base_weights(source)
+            self._refuse_other_base_weights(option, source)
             with warnings.catch_warnings(action="ignore"):  # peft's list of keys; one is named below
-                loaded = self.model.load_adapter(source, POLICY, is_trainable=True)
+                loaded = self.model.load_adapter(source, adapter, is_trainable=True)
         except UserError:
             raise
         except (RuntimeError, OSError, ValueError) as error:
             reason = " ".join(str(error).split("\n")[:2])
-            raise UserError(
-                f"model.adapter={source} cannot be loaded onto this base model: {reason}"
-            ) from error
+            raise UserError(f"{option}={source} cannot be loaded onto this base model: {reason}") from error
         for fault, keys in (("it lacks", loaded.missing_keys), ("no layer takes", loaded.unexpected_keys)):
             if keys:
-                raise UserError(f"model.adapter={source} does not fit this base model: {fault} {keys[0]}.")
+                raise UserError(f"{option}={source} does not fit this base model: {fault} {keys[0]}.")
 
-    def _refuse_other_base_weights(self, source: str) -> None:
+    def _refuse_other_base_weights(self, option: str, source: str) -> None:
         own = self.model.state_dict()
         for name, weight in load_peft_weights(source, device="cpu").items():
             # peft saves an adapted or resized embedding whole, and would load it over the base's.
@@ -224,9 +227,20 @@ class Backbone(nn.Module):
             base = own[name].cpu().float()
             if base.shape != weight.shape or not torch.allclose(weight.float(), base, rtol=2**-7, atol=1e-6):
                 raise UserError(
-                    f"model.adapter={source} brings its own {name}, which is not the base's. Merge it into "
-                    "its base, and use that as model.base_model."
+                    f"{option}={source} brings its own {name}, which is not the base's. Merge it into "
+                    "its base, and use that in its place."
                 )
+
+    def _add_teacher(self, source: str, lora: LoraConfig) -> None:
+        try:
+            with torch.random.fork_rng([]):
+                self.model.add_adapter(TEACHER, lora)
+        except ValueError as error:
+            reason = str(error).partition("\n")[0]
+            raise UserError(f"model.teacher={source} does not fit this base model: {reason}") from error
+        for parameter in self.adapter_parameters(TEACHER).values():
+            parameter.data = parameter.data.float()
+        self._load(TEACHER, "model.teacher", source)
 
     def _add_adapter(self, adapter: str, blocks: int) -> None:
         skipped = tuple(f"{self._blocks_name}.{i}." for i in range(blocks, self.config.num_hidden_layers))

@@ -28,7 +28,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
-from transformers.utils import cached_file, has_file
+from transformers.utils import cached_file, find_adapter_config_file, has_file
 
 from envs.errors import UserError
 from modules.model.suitability import check_adapter
@@ -96,6 +96,11 @@ def load_adapters_tokenizer(
     if own.chat_template != usual_template:
         rank_zero_warn(f"model.adapter={name} has a chat template of its own, which this run uses.")
     return own
+
+
+def is_adapter(name: str) -> bool:
+    with _locating("model.base_model", name) as source:
+        return find_adapter_config_file(source) is not None
 
 
 def load_adapter_config(name: str) -> tuple[str, LoraConfig]:

@@ -87,6 +87,13 @@ class Scorer:
             logprobs, entropies = (torch.cat(parts) for parts in zip(*chunks, strict=True))
             yield ScoredReplies(packed, logprobs, entropies)
 
+    def logprobs(self, adapter: str, turns: Sequence[Turn], temperature: float) -> dict[Turn, Tensor]:
+        """Those of each turn's reply, on the CPU."""
+        found: dict[Turn, Tensor] = {}
+        for scored in self.replies(adapter, turns, temperature):
+            found.update(zip(scored.turns, scored.logprobs.cpu().split(scored.lengths), strict=True))
+        return found
+
     def values(
         self, head: Callable[[Tensor], Tensor], turns: Sequence[Turn], level: Level
     ) -> Iterator[tuple[list[Turn], Tensor]]:

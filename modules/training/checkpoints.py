@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from datamodules.episode import IMITATION
 from envs.errors import UserError
 
 CHECKPOINT_FORMAT = 1
@@ -83,7 +84,7 @@ def check_origin(checkpoint: Mapping[str, Any], base_model: str, shape: Mapping[
     if saved.get("architecture", shape["architecture"]) != shape["architecture"]:
         raise _another_base(checkpoint, base_model)
     for option in shape:
-        if option in CRITIC_SHAPE and checkpoint["phase"] == "sft":
+        if option in CRITIC_SHAPE and checkpoint["phase"] in IMITATION:
             continue  # see `change_critic`
         if saved.get(option, shape[option]) != shape[option]:
             raise UserError(
@@ -93,9 +94,11 @@ def check_origin(checkpoint: Mapping[str, Any], base_model: str, shape: Mapping[
 
 
 def change_critic(checkpoint: dict[str, Any], shape: Mapping[str, Any], own: Mapping[str, Tensor]) -> None:
-    """No critic has learnt anything in SFT, so such a checkpoint can take this run's in place of its own."""
+    """No critic learns in imitation, so such a checkpoint can take this run's in place of its own."""
     saved = checkpoint.get("shape", shape)
-    if checkpoint["phase"] == "sft" and any(saved.get(option) != shape[option] for option in CRITIC_SHAPE):
+    if checkpoint["phase"] in IMITATION and any(
+        saved.get(option) != shape[option] for option in CRITIC_SHAPE
+    ):
         trained = {
             name: weight
             for name, weight in checkpoint["state_dict"].items()

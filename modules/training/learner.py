@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from datamodules.episode import Episode, Rollout, Scores, Turn, turns_of
+from datamodules.episode import Episode, Phase, Rollout, Scores, Turn, turns_of
 from datamodules.ranks import ALONE, Ranks
 from datamodules.token_ids import shared_prefix
 from envs.errors import UserError
@@ -66,6 +66,7 @@ class Learner:
     metrics: EpochMetrics
     backward: Callable[[Tensor], None] = Tensor.backward
     ranks: Ranks = field(default_factory=lambda: ALONE)
+    teacher: tuple[Scorer, str] | None = None  # and its adapter there
     loss: float = 0.0  # of the latest minibatch, over all ranks
     _unscored: dict[Turn, int] = field(default_factory=dict, init=False)  # and the policy's version then
 
@@ -82,7 +83,7 @@ class Learner:
         The minibatch that is `updated_first` gets its log-probs from that update's own pass. Until then the
         sampler's stand in.
         """
-        turns, own, reference = turns_of(episodes), ByTurn(), ByTurn()
+        turns, own, reference, teacher = turns_of(episodes), ByTurn(), ByTurn(), ByTurn()
         # In the critic's warm-up the policy still is the reference, and no ratio is taken.
         if rollout.phase == "rl":
             if updated_first and not trust_sampler:
@@ -98,6 +99,8 @@ class Learner:
                 reference = self._by_turn(
                     episodes, partial(self._logprobs, REFERENCE, rollout.temperature, False)
                 )
+            if self.algorithm.loss.has_teacher:
+                teacher = self._by_turn(episodes, partial(self._teacher_logprobs, rollout.temperature))
         values = self._by_turn(episodes, self._values) if self.critic else {}
         for turn in turns:
             logprobs = own.get(turn, turn.sampled_logprobs)
@@ -108,6 +111,7 @@ class Learner:
                 kl_coef * (logprobs - reference[turn]) if is_paid else torch.zeros(len(turn.reply_ids)),
                 values.get(turn, _NONE),
                 self._importance_weights(turn, logprobs) if turn in own else _NONE,
+                teacher.get(turn, _NONE),
             )
 
     def score_policy_again(self, episodes: list[Episode], rollout: Rollout) -> None:
@@ -151,7 +155,7 @@ class Learner:
         return [found[turn] for turn in turns]
 
     @_within_memory
-    def imitate(self, episodes: list[Episode]) -> None:
+    def imitate(self, episodes: list[Episode], phase: Phase = "sft") -> None:
         """Cross-entropy, averaged over the minibatch's reply tokens."""
         tokens = sum(episode.reply_tokens for episode in episodes)
         total = 0.0
@@ -159,7 +163,7 @@ class Learner:
             loss = -scored.logprobs.sum() / tokens
             self.backward(loss)
             total += loss.item()
-            self.metrics.mean("sft/loss", -scored.logprobs)
+            self.metrics.mean(f"{phase}/loss", -scored.logprobs)
         [self.loss] = self.ranks.sum(total)
 
     @_within_memory
@@ -231,12 +235,15 @@ class Learner:
 
     @_within_memory
     def _logprobs(self, adapter: str, temperature: float, logs_gap: bool, turns: list[Turn]) -> ByTurn:
-        found = ByTurn()
-        for scored in self.scorer.replies(adapter, turns, temperature):
-            found.update(zip(scored.turns, scored.logprobs.cpu().split(scored.lengths), strict=True))
+        found = self.scorer.logprobs(adapter, turns, temperature)
         for turn in found if logs_gap else ():
             self._log_sampler_gap(turn, found[turn])
         return found
+
+    def _teacher_logprobs(self, temperature: float, turns: list[Turn]) -> ByTurn:
+        assert self.teacher is not None
+        scorer, adapter = self.teacher
+        return retrying(partial(scorer.logprobs, adapter, turns, temperature), scorer.halve_budget)
 
     @_within_memory
     def _values(self, turns: list[Turn]) -> ByTurn:
@@ -272,7 +279,7 @@ class Learner:
 
     def _turn_losses(self, scored: ScoredReplies, log_ratios: Tensor, kl_coef: float) -> Tensor:
         settings, turns, logprobs = self.algorithm.loss, scored.turns, scored.logprobs
-        by_turn = settings.level == settings.ratio_level == "turn"
+        by_turn = settings.level == settings.ratio_level == "turn" and not settings.has_teacher
         lengths = scored.lengths if by_turn else [1] * len(logprobs)  # of the loss's units
         counts = [1] * len(turns) if by_turn else scored.lengths  # of those, in each turn
 
@@ -286,6 +293,10 @@ class Learner:
         if settings.ratio_level == "turn" and not by_turn:
             log_ratios = shared_by_turn(log_ratios, scored.lengths)
         advantages, sizes = spread(turn.loss_advantages for turn in turns), logprobs.new_tensor(lengths)
+        if settings.has_teacher:  # the slope of the reverse KL to it, at each token's own state
+            gaps = [turn.scores.teacher_logprobs - turn.scores.logprobs for turn in turns]
+            advantages = advantages + self.algorithm.credit.teacher_weight * _joined(gaps, logprobs)
+            self.metrics.mean("kl/teacher", [-gap.sum().item() for gap in gaps])
         losses, clipped = settings.losses(by_unit(log_ratios), by_unit(logprobs), advantages, sizes)
         self.metrics.mean("policy/clip_fraction", clipped)
         if len(turns[0].scores.importance_weights):

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import ExplainedVariance, MeanMetric, Metric, SumMetric
 
-from datamodules.episode import Episode, failure_return, turns_of
+from datamodules.episode import Episode, Turn, failure_return, turns_of
 from datamodules.hooks import Hooks
 from datamodules.ranks import ALONE, Ranks
 from envs.clusters import standard_error
@@ -62,6 +62,13 @@ class EpochMetrics:
 
     def flat_groups(self, episodes: list[Episode]) -> None:
         self.mean("train/flat_groups", [float(is_flat(group)) for group in groups_of(episodes)])
+
+    def lessons(self, episodes: list[Episode]) -> None:
+        turns = turns_of(episodes)
+        pairs = [(_deed(turn), _deed(turn.lesson)) for turn in turns if turn.lesson]
+        self.add("dagger/labels", len(pairs))
+        self.add("dagger/unlabelled", len(turns) - len(pairs))
+        self.mean("dagger/agreement", [float(own == taught) for own, taught in pairs])
 
     def _episodes(self, prefix: str, played: list[Episode]) -> None:
         turns = turns_of(played)
@@ -133,6 +140,10 @@ def warn_of_sampler_gap(figures: dict[str, float], epoch: int, limit: float) -> 
             f"model.sampler_gap_warning={limit:g}. Give both the same quantisation, and use bfloat16 or "
             "float32 with NF4."
         )
+
+
+def _deed(turn: Turn) -> object:
+    return turn.tool_calls or turn.action.strip()
 
 
 def _own_metric(name: str, episodes: list[Episode]) -> list[float]:

@@ -1,6 +1,7 @@
 """The paired difference between two sets of episodes on the same tasks."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from envs.clusters import standard_error
 from envs.errors import UserError
 from recipe.analysis.intervals import mean_interval
-from recipe.analysis.results import Row, comparable, milestones
+from recipe.analysis.results import Row, comparable, end_of_dagger, end_of_sft
 
 COMPARISON_FORMAT = 1
 STYLES = {"return": ".3f", "success": ".1%"}
@@ -62,15 +63,27 @@ def counted(result: dict[str, Any], split: str) -> str:
     return f"{result['tasks']} {split} tasks{in_clusters}"
 
 
-def gain_over_sft(folder: Path, rows: list[Row]) -> str | None:
-    """One sentence, for a run that was validated at the end of SFT and again later."""
-    epochs = {label: int(row["epoch"]) for label, row in milestones(rows).items()}
-    if epochs.get("after SFT", last := max(epochs.values(), default=0)) == last:
-        return None
-    if all(row["epoch"] > epochs["after SFT"] for row in comparable(rows)):
-        return None
+def gains_by_phase(folder: Path, rows: list[Row]) -> str | None:
+    """A sentence for each phase that was validated at its start and at its end."""
+    epochs = [int(row["epoch"]) for row in comparable(rows) if "val/return" in row]
+    ends = {"SFT": end_of_sft(rows), "DAgger": end_of_dagger(rows), "RL": max(epochs, default=-1)}
+    validated = [(phase, epoch) for phase, epoch in ends.items() if epoch in epochs]
+    gains = (
+        _gain(
+            folder,
+            f"{later}'s gain over {earlier}" if "DAgger" in (earlier, later) else "Gain over SFT",
+            start,
+            end,
+        )
+        for (earlier, start), (later, end) in pairwise(validated)
+        if start != end
+    )
+    return "\n".join(filter(None, gains)) or None
+
+
+def _gain(folder: Path, title: str, *epochs: int | None) -> str | None:
     try:
-        files = (folder / "episodes" / f"val-{epoch:04d}.jsonl" for epoch in (epochs["after SFT"], last))
+        files = (folder / "episodes" / f"val-{epoch:04d}.jsonl" for epoch in epochs)
         result = paired(*map(read_episodes, files))
     except (OSError, ValueError, LookupError):  # a resume changed the tasks, or the files are gone
         return None
@@ -79,6 +92,4 @@ def gain_over_sft(folder: Path, rows: list[Row]) -> str | None:
         for name, style in STYLES.items()
         for gain in [result[name]]
     )
-    return (
-        f"Gain over SFT, paired on {counted(result, 'validation')}, with 95% intervals: {', '.join(gains)}."
-    )
+    return f"{title}, paired on {counted(result, 'validation')}, with 95% intervals: {', '.join(gains)}."

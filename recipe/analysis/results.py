@@ -52,10 +52,11 @@ def metrics_csv(rows: list[Row]) -> str:
 
 
 def milestones(rows: list[Row]) -> dict[str, Row]:
-    """The validations before training, after SFT and at the end."""
+    """The validations before training, after SFT, after DAgger and at the end."""
     validated = {int(row["epoch"]): row for row in side_by_side([row for row in rows if "val/return" in row])}
     last = max(validated, default=-1)
-    labels = {last: f"after epoch {last}", end_of_sft(rows): "after SFT", -1: "before training"}
+    ends = {end_of_sft(rows): "after SFT", end_of_dagger(rows): "after DAgger"}
+    labels = {last: f"after epoch {last}", **ends, -1: "before training"}
     return {labels[epoch]: row for epoch, row in sorted(validated.items()) if epoch in labels}
 
 
@@ -63,6 +64,11 @@ def end_of_sft(rows: list[Row]) -> int | None:
     """Its last epoch, unless the run has no SFT or is still inside it."""
     epochs = [int(row["epoch"]) for row in rows if "sft/loss" in row]
     return None if not epochs or SFT_STEPS_LEFT in rows[-1] else epochs[-1]
+
+
+def end_of_dagger(rows: list[Row]) -> int | None:
+    """Its latest epoch, if the run has any."""
+    return max((int(row["epoch"]) for row in rows if "dagger/labels" in row), default=None)
 
 
 def comparable(rows: list[Row]) -> list[Row]:

@@ -25,7 +25,7 @@ class Sign:
 
 def _is_idle(row: Row) -> bool:
     """A callback may give advantages where the rewards give none."""
-    return row.get("policy/nothing_to_learn", 1) > 0
+    return row.get("policy/nothing_to_learn", 1) > 0 and "dagger/labels" not in row
 
 
 def _cut_in_reasoning(split: str) -> Sign:
@@ -70,7 +70,11 @@ SIGNS = (
     ),
     Sign(
         "train/flat_groups",
-        lambda row: row["train/flat_groups"] > 0.95 and row.get("train/return_std", 1) >= 1e-6,
+        lambda row: (
+            row["train/flat_groups"] > 0.95
+            and row.get("train/return_std", 1) >= 1e-6
+            and "kl/teacher" not in row
+        ),
         "the episodes of each group earn the same, so comparing them teaches nothing",
         "Raise data.temperature or data.group_size, or use tasks that the policy sometimes fails.",
         epochs=3,

@@ -1,4 +1,4 @@
-"""Switches between SFT, critic warm-up and RL, and decides when to validate."""
+"""Switches between SFT, DAgger, critic warm-up and RL, and decides when to validate."""
 
 import warnings
 from typing import Any
@@ -31,11 +31,11 @@ class Phases(FixedOptions, Callback):
         require_positive("trainer", check_val_every_n_epoch=trainer.check_val_every_n_epoch)
         if trainer.val_check_interval != 1.0 or isinstance(trainer.val_check_interval, int):
             raise UserError("Use trainer.check_val_every_n_epoch in place of trainer.val_check_interval.")
-        before_rl = self.options.sft_epochs + self.options.critic_warmup_epochs
-        if 0 < (trainer.max_epochs or 0) <= before_rl and trainer.max_epochs != self.options.sft_epochs:
+        schedule, last = self.options, trainer.max_epochs
+        if not schedule.reaches_rl(last) and last not in (schedule.sft_epochs, schedule.imitation_epochs):
             rank_zero_warn(
                 f"trainer.max_epochs={trainer.max_epochs} ends the run before any RL: it counts the "
-                f"{before_rl} epochs of SFT and critic warm-up too."
+                f"{schedule.first_rl_epoch} epochs of SFT, DAgger and critic warm-up too."
             )
         if anneal_lr:
             _last_epoch(trainer)
@@ -84,7 +84,8 @@ class Phases(FixedOptions, Callback):
         self._agent.enter_phase(self.options.phase_at(trainer.current_epoch))
         self._steps_done = self._data.steps_before(trainer.current_epoch)
         # Lightning validates at an interval only, so shorten the interval for these epochs.
-        due = trainer.current_epoch + 1 in (self.options.sft_epochs, trainer.max_epochs)
+        ends = self.options.sft_epochs, self.options.imitation_epochs, trainer.max_epochs
+        due = trainer.current_epoch + 1 in ends
         trainer.check_val_every_n_epoch = 1 if due else self._validation_interval or trainer.current_epoch + 2
 
     def on_train_batch_start(
@@ -93,8 +94,11 @@ class Phases(FixedOptions, Callback):
         agent, now = self._agent, trainer.current_epoch + batch_idx / trainer.num_training_batches
         if agent.phase == "sft":
             agent.set_learning_rates(agent.options.sft_lr * (1 - now / self.options.sft_epochs))
+        elif agent.phase == "dagger":
+            left = (self.options.imitation_epochs - now) / self.options.dagger_epochs
+            agent.set_learning_rates(agent.options.sft_lr * left)
         elif agent.phase == "rl" and agent.options.anneal_lr:
-            first, end = self.options.sft_epochs + self.options.critic_warmup_epochs, _last_epoch(trainer)
+            first, end = self.options.first_rl_epoch, _last_epoch(trainer)
             agent.set_learning_rates(agent.options.lr * (end - now) / (end - first))
         else:
             agent.set_learning_rates(agent.options.lr)

@@ -8,16 +8,19 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from datamodules.episode import Phase, Rollout
+from datamodules.episode import IMITATION, Phase, Rollout
 from datamodules.hooks import RolloutCallback
 from datamodules.schedule import Schedule
 from recipe.analysis.results import Row
 
 HEADLINE_METRICS = (
     "sft/loss",
+    "dagger/loss",
+    "dagger/agreement",
     "train/return",
     "train/success",
     "kl/reference",
+    "kl/teacher",
     "critic/explained_return",
     "val/return",
     "val/success",
@@ -109,8 +112,8 @@ class Progress(RolloutCallback, ProgressBar):
     def _run_time_left(self, trainer: Trainer, epoch: int) -> str:
         """From the latest phase's epochs. An SFT epoch's length says nothing about the later ones'."""
         last, timed = (trainer.max_epochs or 0) - 1, self._epoch_seconds
-        only_sft = self._schedule.phase_at(last) == "sft"
-        recent = (timed.get("sft") if only_sft else timed.get("rl") or timed.get("critic_warmup")) or []
+        final = self._schedule.phase_at(last) if last >= 0 else "rl"
+        recent = timed.get(final) or ([] if final in IMITATION else timed.get("critic_warmup", []))
         epochs_left, recent = last + 1 - epoch, recent[-10:]
         if not recent or epochs_left <= 0:
             return ""

@@ -20,7 +20,7 @@ from datamodules.hooks import RolloutCallback
 from envs.errors import Diverged, UserError, printable
 from modules import Agent
 from recipe.analysis import results
-from recipe.analysis.pairing import gain_over_sft
+from recipe.analysis.pairing import gains_by_phase
 from recipe.analysis.results import SFT_STEPS_LEFT, VALIDATION_CHANGED, Row
 from recipe.callbacks.checkpoint_io import WholeCheckpointIO
 from recipe.callbacks.standard import StandardCallbacks
@@ -28,6 +28,7 @@ from recipe.config.arguments import flatten
 from recipe.config.scrubbing import scrubbed_json
 from recipe.config.typed import Config
 from recipe.report import write_report
+from recipe.runs.answers import add_answer, read_answers
 from recipe.runs.content import Content
 from recipe.runs.files import copy_file, keep_as, replacing, write_text
 from recipe.runs.folder import StoredRun
@@ -150,7 +151,10 @@ class RunFolder(RolloutCallback, Checkpoint):
         if trainer.is_global_zero and run.last.is_file():
             keep_as(run.last, run.previous)  # only the next epoch shows that this one diverged
         ends_sft = self._agent.phase == "sft" and SFT_STEPS_LEFT not in row
-        for file in [run.sft] * ends_sft + [run.best] * is_best + [run.last]:
+        ends_dagger = (
+            self._agent.phase == "dagger" and row["epoch"] + 1 == self._config.phases.imitation_epochs
+        )
+        for file in [run.sft] * ends_sft + [run.dagger] * ends_dagger + [run.best] * is_best + [run.last]:
             trainer.save_checkpoint(file, weights_only=False)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -179,7 +183,7 @@ class RunFolder(RolloutCallback, Checkpoint):
         rows = self.rows
         notes = (
             results.change_of_validation(rows),
-            gain_over_sft(run.path, rows),
+            gains_by_phase(run.path, rows),
             results.lack_of_signal(rows),
         )
         for paragraph in filter(None, (results.validation_summary(rows), *notes, stop)):
@@ -205,11 +209,25 @@ class RunFolder(RolloutCallback, Checkpoint):
             if not self._continued:
                 self._catch_up()
                 write_text(run.config_file, self._config.text)  # last, since this makes it a run to resume
+            self._keep_answers(run)
             path = run.path
         self.run = StoredRun(trainer.strategy.broadcast(path))
         self._standard.save_in(self.run)
         if trainer.strategy.broadcast(bool(self._resume and self._resume.starts_afresh)):
             self._standard.forget_validations()
+
+    def _keep_answers(self, run: StoredRun) -> None:
+        """A hosted model's. Those that the earlier run paid for stand, from whichever epoch they came."""
+        if (
+            self._resume
+            and self._resume.source
+            and not self._continued
+            and self._resume.source.answers.is_file()
+        ):
+            copy_file(self._resume.source.answers, run.answers)
+        self._data.playground.teacher.ledger.keep_with(
+            read_answers(run.answers), partial(add_answer, run.answers)
+        )
 
     def _take_up(self, resume: Resume, run: StoredRun) -> None:
         if resume.checkpoint:

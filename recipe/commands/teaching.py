@@ -6,10 +6,12 @@ from dataclasses import replace
 from datamodules.playground import Playground
 from datamodules.playing.collector import collect
 from datamodules.playing.game import Game
+from datamodules.playing.hosted import HostedPlayer
 from datamodules.playing.player import Player
 from datamodules.playing.task import Task
 from envs.base import Split
 from envs.errors import UserError, describe_fault, printable
+from envs.hosted import Hosted
 from envs.tasks.functions import resolved
 from modules.training.metrics import EpochMetrics
 from recipe.analysis.results import evaluation_table
@@ -17,10 +19,8 @@ from recipe.commands.saving import DemoFile
 
 
 def hosted_player(url: str, model: str | None, playground: Playground, split: Split) -> Player:
-    from datamodules.playing.hosted import Hosted  # its client is slow to import
-
     options = playground.options
-    return Hosted(url, model, options.temperature_in(split), tuple(options.stop_strings or ()))
+    return HostedPlayer(Hosted(url, model, options.temperature_in(split), options.stop_strings))
 
 
 def own_player(path: str) -> Player:

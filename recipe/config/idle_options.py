@@ -18,12 +18,14 @@ from recipe.config.typed import Config
 _POLICY_IN_RL = (
     "model.lr model.anneal_lr model.objective model.clip model.clip_level model.entropy_coef model.stop_kl "
     "model.loss_divisor model.importance_cap model.skip_flat_groups kl.coef kl.target kl.placement "
-    "kl.warn_above"
+    "kl.warn_above model.teacher advantages.teacher_weight"
 )
-_AFTER_SFT = (
-    "model.level model.critic_lr model.value_clip data.episodes_per_epoch data.group_size data.passes "
-    "data.strategy advantages.estimator advantages.gamma advantages.lam advantages.whiten"
+_DAGGER = "data.teacher data.max_labels data.dagger_replays"
+_AFTER_IMITATION = (
+    "model.level model.critic_lr model.value_clip data.group_size data.strategy advantages.estimator "
+    "advantages.gamma advantages.lam advantages.whiten data.passes"
 )
+_AFTER_SFT = f"{_AFTER_IMITATION} data.episodes_per_epoch {_DAGGER}"
 
 
 def warn_of_idle_options(config: Config, agent: Agent, playground: Playground) -> None:
@@ -73,11 +75,25 @@ def _idle(config: Config, agent: Agent, playground: Playground) -> Iterator[tupl
         "this recipe has no use for it",
     )
     if not schedule.sft_epochs:
-        yield "data.demos model.sft_lr data.sft_minibatch_size", "phases.sft_epochs=0, so there is no SFT"
+        shared = " model.sft_lr data.sft_minibatch_size" * (not schedule.dagger_epochs)
+        yield f"data.demos{shared}", "phases.sft_epochs=0, so there is no SFT"
+    if not schedule.dagger_epochs:
+        yield _DAGGER, "phases.dagger_epochs=0, so there is no DAgger"
+    if data.teacher == "expert":
+        yield "data.max_labels", "it bounds only a hosted teacher"
     if last_phase == "sft":
         yield f"{_POLICY_IN_RL} {_AFTER_SFT}", f"trainer.max_epochs={max_epochs} ends the run with SFT"
+    if last_phase == "dagger":
+        yield (
+            f"{_POLICY_IN_RL} {_AFTER_IMITATION}",
+            f"trainer.max_epochs={max_epochs} ends the run with DAgger",
+        )
     if last_phase == "critic_warmup":
         yield _POLICY_IN_RL, f"trainer.max_epochs={max_epochs} ends the run before RL"
+    if model.teacher:
+        yield "model.skip_flat_groups", "model.teacher teaches in flat groups too"
+    else:
+        yield "advantages.teacher_weight", "model.teacher is not set"
     if "lam" not in estimator.wants:
         yield "advantages.lam", f"{estimator.label} takes no λ"
     if "gamma" not in estimator.wants and not algorithm.has_critic:

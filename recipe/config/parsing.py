@@ -29,6 +29,9 @@ def parse(parser: CommandParser, given: Given) -> Config:
     command, code_folders = parser.command, _code_folders(given)
     make_importable([*code_folders, Path.cwd()])
     options = parser.parse_args(with_texts_kept(given.every_arg))
+    if isinstance(options.data.demos, str) and not options.phases.sft_epochs:
+        # A file brings an epoch of SFT, unless some option says 0.
+        options = parser.parse_args(with_texts_kept(["--phases.sft_epochs=1", *given.every_arg]))
     if options.format > CONFIG_FORMAT:
         raise UserError(f"The config has format {options.format}; this release reads up to {CONFIG_FORMAT}.")
     seed, checkpoint = _seed(options), _checkpoint(options)

@@ -24,9 +24,11 @@ def shrink_to_trial(options: Any, fitting: bool) -> None:
     if options.ckpt_path:
         raise UserError("trainer.fast_dev_run tries a new run from its start, so it takes no ckpt_path.")
     only_sft = 0 < (trainer.max_epochs or 0) <= phases.sft_epochs
-    phases.sft_epochs = min(1, phases.sft_epochs)
+    only_imitates = 0 < (trainer.max_epochs or 0) <= phases.sft_epochs + phases.dagger_epochs
+    phases.sft_epochs, phases.dagger_epochs = min(1, phases.sft_epochs), min(1, phases.dagger_epochs)
     phases.critic_warmup_epochs = min(1, phases.critic_warmup_epochs)
-    trainer.max_epochs = 1 if only_sft else phases.sft_epochs + phases.critic_warmup_epochs + 1
+    later = 0 if only_imitates else phases.critic_warmup_epochs + 1
+    trainer.max_epochs = 1 if only_sft else phases.sft_epochs + phases.dagger_epochs + later
     trainer.max_steps, trainer.max_time, trainer.num_sanity_val_steps = -1, None, 0
     trainer.limit_train_batches = steps
     data.episodes_per_epoch = in_whole_groups(data.episodes_per_epoch, data.group_size or USUAL_GROUP_SIZE)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from recipe.analysis.intervals import interval_of
-from recipe.analysis.pairing import gain_over_sft
+from recipe.analysis.pairing import gains_by_phase
 from recipe.analysis.results import Row, change_of_validation, end_of_sft, figures, milestones
 from recipe.report.frame import CURVE_POINTS, CURVES, WITH_INTERVALS, phases_of, thinned, write_page
 from recipe.report.heading import evaluated_split, heading
@@ -37,7 +37,7 @@ def _run(run: StoredRun, name: str, count: int) -> dict[str, Any]:
         "name": name,
         "results": results,
         "heading": heading(run, _config(run), rows),
-        "gain": gain_over_sft(run.path, rows) or change_of_validation(rows),
+        "gain": gains_by_phase(run.path, rows) or change_of_validation(rows),
         "end_of_sft": end_of_sft(rows),
         "credit": _credit(run, CREDIT_POINTS // count),
         "phases": phases_of(rows),

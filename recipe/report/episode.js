@@ -1,7 +1,7 @@
 // One episode, as cards of turns coloured by their credit.
 "use strict";
 
-const PHASES = { sft: "SFT", critic_warmup: "warm-up", rl: "RL" };
+const PHASES = { sft: "SFT", dagger: "DAgger", critic_warmup: "warm-up", rl: "RL" };
 
 function number(value, signed = false) {
   if (value === undefined || value === null) return "–";

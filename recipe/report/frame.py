@@ -20,7 +20,7 @@ WITH_INTERVALS = ("train/return", "val/return", "train/success", "val/success")
 CURVES = (
     *WITH_INTERVALS,
     *("kl/reference", "policy/entropy", "policy/clip_fraction", "critic/explained_variance"),
-    *("critic/explained_return", "sft/loss", "train/turns"),
+    *("critic/explained_return", "sft/loss", "dagger/loss", "dagger/agreement", "kl/teacher", "train/turns"),
 )
 
 
@@ -50,7 +50,15 @@ def phases_of(rows: list[Row]) -> list[list[Any]]:
     stretches: list[list[Any]] = []
     for row in (row for row in rows if row["epoch"] >= 0):
         in_rl = "policy/loss" in row or "policy/steps" in row
-        name = "SFT" if "sft/loss" in row else "RL" if in_rl else "warm-up"
+        name = (
+            "SFT"
+            if "sft/loss" in row
+            else "DAgger"
+            if "dagger/labels" in row
+            else "RL"
+            if in_rl
+            else "warm-up"
+        )
         if not stretches or stretches[-1][0] != name:
             stretches.append([name, row["epoch"], 0])
         stretches[-1][2] = row["epoch"]

@@ -52,11 +52,15 @@ def _algorithm(config: dict[str, Any]) -> str | None:
     )
     if not config.get("advantages.estimator"):
         return None
-    sft_epochs = config.get("phases.sft_epochs") or 0
-    if 0 < (config.get("trainer.max_epochs") or 0) <= sft_epochs:
+    epochs = {"SFT": config.get("phases.sft_epochs") or 0, "DAgger": config.get("phases.dagger_epochs") or 0}
+    last = config.get("trainer.max_epochs") or 0
+    if 0 < last <= epochs["SFT"]:
         return "SFT alone"
     name = ALGORITHMS.get(choices) or "{} advantages at {} level, with {}".format(*choices)  # type: ignore[arg-type]
-    return f"SFT, then {name}" if sft_epochs else name
+    if teacher := config.get("model.teacher"):
+        name = f"{name} and " * (choices[0] != "none") + f"distillation from {teacher}"
+    phases = [phase for phase in epochs if epochs[phase]] + [name] * (not 0 < last <= sum(epochs.values()))
+    return ", then ".join(phases)
 
 
 def _status(run: StoredRun, config: dict[str, Any], rows: list[Row]) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from envs.errors import UserError
-from recipe.analysis.results import Row, best_row, end_of_sft, metrics_csv
+from recipe.analysis.results import Row, best_row, end_of_dagger, end_of_sft, metrics_csv
 from recipe.config.arguments import flatten, read_mapping
 from recipe.config.variables import concealed
 from recipe.runs.files import copy_file, write_text
@@ -40,6 +40,7 @@ class StoredRun:
     checkpoints, episodes, adapter = _Inside("checkpoints"), _Inside("episodes"), _Inside("adapter")
     last, best = _Inside("checkpoints/last.ckpt"), _Inside("checkpoints/best.ckpt")
     previous, sft = _Inside("checkpoints/previous.ckpt"), _Inside("checkpoints/sft.ckpt")
+    dagger, answers = _Inside("checkpoints/dagger.ckpt"), _Inside("answers.jsonl")
     diverged, stopped = _Inside("diverged.txt"), _Inside("stopped.txt")
     credit, report = _Inside("credit.json"), _Inside("report.html")
 
@@ -136,6 +137,8 @@ class StoredRun:
             copy_file(source.best, self.best)
         if not is_own and source.sft.is_file() and (end_of_sft(every_row) or 0) <= last_epoch:
             copy_file(source.sft, self.sft)
+        if not is_own and source.dagger.is_file() and (end_of_dagger(every_row) or 0) <= last_epoch:
+            copy_file(source.dagger, self.dagger)
         self.write_rows(rows)
 
     def hold(self) -> FileLock:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from datamodules.episode import IMITATION
 from datamodules.schedule import Schedule
 from envs.errors import UserError
 from recipe.analysis.pairing import read_episodes
@@ -29,7 +30,7 @@ class Resume:
         in_place: The run goes on in that folder, and not in a new one.
         last_epoch: The latest epoch that stands.
         rows: The metrics up to it.
-        needs_demonstrations: There is SFT left, or only they tell which tasks it used.
+        needs_demonstrations: SFT or DAgger may still use them, or only they tell which tasks it used.
         keeps_seed: The checkpoint's seed wins over the config's.
     """
 
@@ -121,7 +122,7 @@ def plan_resume(config: Config, content: Content | None) -> Resume | None:
     rows = [row for row in every_row if row["epoch"] <= last_epoch]
     if rows and (changes.of_validation or any(VALIDATION_CHANGED in row for row in every_row[len(rows) :])):
         rows[-1] |= {VALIDATION_CHANGED: 1}
-    needs_demonstrations = not (checkpoint and _is_past_sft(checkpoint, config.phases))
+    needs_demonstrations = not (checkpoint and _is_past_imitation(checkpoint, config.phases))
     keeps_seed = "seed_everything" not in config.typed
     return Resume(checkpoint, source, in_place, last_epoch, rows, changes, needs_demonstrations, keeps_seed)
 
@@ -131,9 +132,9 @@ def is_inside_sft_epoch(checkpoint: Mapping[str, Any], schedule: Schedule) -> bo
     return SFT_STEPS_DONE in checkpoint and schedule.phase_at(checkpoint["epoch"]) == "sft"
 
 
-def _is_past_sft(checkpoint: Checkpoint, schedule: Schedule) -> bool:
+def _is_past_imitation(checkpoint: Checkpoint, schedule: Schedule) -> bool:
     phases = checkpoint.head["phase"], schedule.phase_at(checkpoint.head["epoch"] + 1)
-    return "sft" not in phases and bool(checkpoint.data_state.get("next_task"))
+    return "sft" not in phases and phases[1] != "dagger" and bool(checkpoint.data_state.get("next_task"))
 
 
 def _require_resumable(checkpoint: Mapping[str, Any], config: Config) -> None:
@@ -142,6 +143,11 @@ def _require_resumable(checkpoint: Mapping[str, Any], config: Config) -> None:
         raise UserError("ckpt_path holds only weights, so it can be tested or exported, but not resumed.")
     if config.continues and checkpoint["phase"] != "sft" and config.phases.phase_at(finished) == "sft":
         raise UserError("This run has left SFT, and this phases.sft_epochs would take it back there.")
+    if checkpoint["phase"] not in (None, *IMITATION) and config.phases.phase_at(finished) == "dagger":
+        raise UserError(
+            "This run has left imitation, and this phases.dagger_epochs would take it back there. Resume its "
+            "sft.ckpt or dagger.ckpt, or start a new run from its adapter with model.adapter."
+        )
     if 0 <= (config.max_epochs or -1) < finished:
         raise UserError(
             f"ckpt_path has finished {finished} epochs, more than trainer.max_epochs={config.max_epochs}, "

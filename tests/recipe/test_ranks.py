@@ -30,6 +30,7 @@ COMPARED = {
         "data.episodes_per_epoch": 12,
         "data.minibatch_size": 6,
     },
+    "dagger": {"data.env": "tests.support.envs.Walk", "phases.dagger_epochs": 2, "trainer.max_epochs": 3},
     # One rank has nothing to play, validate or update.
     "lonely": {
         "data.demos": 1,

@@ -105,3 +105,29 @@ class Tipping(Doors):
     def step(self, action):
         observation, reward, *rest = super().step(action)
         return observation, reward + self.rng.random() / 10, *rest
+
+
+ADVICE = {"hello": "left", "world": "right", "door": "wait"}
+
+
+class Walk:
+    """Any reply but the expert's leads to a state that no demonstration shows."""
+
+    in_process = True
+
+    def __init__(self, expert_off_its_path="advises"):
+        self.off_its_path = expert_off_its_path
+
+    def reset(self, seed=None, options=None):
+        self.state, self.steps, self.first = "hello" if seed % 2 else "world", 0, None
+        return self.state, {"task": str(seed)}
+
+    def step(self, action):
+        won, self.steps = action == ADVICE[self.state], self.steps + 1
+        self.state = "door"
+        return self.state, float(won), won or self.steps == 3, False, {"success": won}
+
+    def expert(self):
+        if self.state == "door" and self.off_its_path == "raises":
+            raise KeyError("lost")
+        return None if self.state == "door" and self.off_its_path == "is silent" else ADVICE[self.state]
