@@ -18,7 +18,7 @@ from modules.model.backbone import POLICY
 from recipe.runs.answers import add_answer, read_answers
 from tests.support import plain
 from tests.support.envs import ADVICE
-from tests.support.runs import Run, flags, read_rows, small_run
+from tests.support.runs import Run, configured, flags, read_rows, small_run
 
 # Epoch 0 is SFT, 1 and 2 are DAgger, and 3 is RL.
 DAGGER = {
@@ -234,3 +234,10 @@ def test_an_answer_that_a_crash_cut_short_costs_no_other(tmp_path):
     file.write_bytes(file.read_bytes()[:-5])
     add_answer(file, "c", {"content": "three"})
     assert read_answers(file) == {"a": {"content": "one\u2028"}, "c": {"content": "three"}}
+
+
+@pytest.mark.parametrize(("given", "epochs"), [({}, 1), ({"phases": {"sft_epochs": 0}}, 0)])
+def test_a_file_of_demonstrations_brings_sft_unless_an_option_says_none(tiny_model, given, epochs):
+    options = {"model.base_model": tiny_model, "data.env": DAGGER["data.env"], "data.demos": "demos.jsonl"}
+    config = configured(["fit", *flags(given | options)])
+    assert config.phases.sft_epochs == config.stored["phases"]["sft_epochs"] == epochs

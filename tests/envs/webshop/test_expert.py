@@ -107,3 +107,18 @@ def test_search_options_and_price_all_matter_in_the_builtin_shop(finish):
         too_dear.append(shop.product(shop.search(actions[0][7:-1])[0]).price > goal.price_upper)
     assert mean(expert) > 0.2 + max(mean(vague_search), mean(no_options))
     assert mean(too_dear) > 0.1
+
+
+def test_expert_goes_on_from_a_good_search_that_is_not_its_own(layout, finish):
+    env, searches_again, returns = WebShop(layout=layout), [], []
+    for seed in range(20):
+        env.reset(seed=seed)
+        own, (_, undisturbed) = env.expert(), finish(env)
+        env.reset(seed=seed)
+        env.step("search[black]")
+        assert env.expert() == own
+        env.step(f"search[{' '.join(reversed(own[7:-1].split()))}]")
+        actions, reward = finish(env)
+        searches_again.append(own in actions)
+        returns.append(reward - undisturbed)
+    assert not any(searches_again) and min(returns) == 0
