@@ -12,6 +12,7 @@ from datamodules.token_ids import StoredAsExtension
 from envs.base import Split
 from envs.checking import MAX_REWARD, as_number
 from envs.errors import UserError
+from envs.messages import Message
 
 Phase = Literal["sft", "dagger", "critic_warmup", "rl"]
 IMITATION = ("sft", "dagger")  # the phases that learn from replies, and not from rewards
@@ -128,6 +129,8 @@ class Episode:
     replayed: bool = False  # after a fault, in a fresh instance
     held_out_draws: int = 0  # tasks that its seed gave first, which training may not play
     forfeit: float = 0.0  # the return of a failure that has no turn to bear it
+    row: dict[str, Any] | None = None  # the task's, as its file has it
+    messages: list[Message] = field(default_factory=list)  # what a reward would get, once it has been played
 
     def add(self, turn: Turn) -> None:
         """Its prompt is stored as what it adds to the turn before, so memory follows distinct tokens."""

@@ -16,6 +16,7 @@ def episode_line(episode: Episode, epoch: int, phase: Phase, token_ids: bool) ->
         "task": episode.task,
         **({"env": episode.env} if episode.env else {}),
         **({} if episode.cluster is None else {"cluster": episode.cluster}),
+        **({} if episode.row is None else {"row": _as_json(episode.row)}),
         "group": episode.group,
         **({} if episode.policy_version is None else {"policy_version": episode.policy_version}),
         "end": episode.end,
@@ -29,6 +30,12 @@ def episode_line(episode: Episode, epoch: int, phase: Phase, token_ids: bool) ->
     }
     # ASCII escapes keep control characters, line separators and lone surrogates as harmless text.
     return json.dumps(row) + "\n"
+
+
+def _as_json(row: dict[str, Any]) -> dict[str, Any]:
+    """A task's row in JSON's own types. NaN is how a table says that a cell is empty."""
+    text = json.dumps(row, default=lambda cell: cell.hex() if isinstance(cell, bytes) else str(cell))
+    return json.loads(text, parse_constant=lambda name: None if name == "NaN" else name)
 
 
 def _turn_row(turn: Turn, token_ids: bool) -> dict[str, Any]:

@@ -84,8 +84,9 @@ class Playground:
         self.rules = replace(self.rules, guard=guard)
 
     def held_out_tasks(self, split: Split, run_seed: int) -> list[Task]:
+        """Those that an evaluation plays. `test` may ask for them of the training split too."""
         if split not in self._held_out_indices:
-            limits = self.options.val_tasks, self.val_pool, self.rules, self.pacing.parallel_episodes
+            limits = self.options.val_tasks, self.pool(split), self.rules, self.pacing.parallel_episodes
             own = [] if self.ranks.index else distinct_tasks(split, *limits)
             self._held_out_indices[split] = self.ranks.exchange(own)[0]
         return [
@@ -95,9 +96,10 @@ class Playground:
         ]
 
     def play(self, tasks: Sequence[Task], split: Split, progress: Progress) -> list[Episode]:
-        """By the policy, on all ranks."""
-        player = self.player(self.options.temperature_in(split))
-        episodes = collect(tasks, self.pool(split), self.rules, player, self.pacing, progress, self.ranks)
+        """By the policy, on all ranks. `split` sets the temperature and the pay, for tasks of any split."""
+        player, pool = self.player(self.options.temperature_in(split)), self.pool(tasks[0].split)
+        rules = self.rules if split == "train" else replace(self.rules, reward_density="per_turn")
+        episodes = collect(tasks, pool, rules, player, self.pacing, progress, self.ranks)
         _warn_of_faults(episodes)
         return episodes
 

@@ -44,6 +44,7 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         self.seed_overrules_checkpoint = False
         self.needs_demonstrations = True  # not in a run that is resumed after imitation
         self.needs_teacher = True  # likewise
+        self.test_split: Split = "test"  # the one that `test` plays
         self.steps_taken: tuple[int, int] | None = None  # an SFT epoch that is resumed, and its steps so far
         self._next_task: tuple[int, int] | None = None  # an epoch, and the first task that is left for it
         self._demonstrations: list[Episode] = []
@@ -78,7 +79,7 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         return LazyLoader(min(1, self.options.val_episodes), partial(self._held_out, "val"))
 
     def test_dataloader(self) -> LazyLoader[Rollout]:
-        return LazyLoader(min(1, self.options.val_episodes), partial(self._held_out, "test"))
+        return LazyLoader(min(1, self.options.val_episodes), partial(self._held_out, self.test_split))
 
     def _demonstrate(self, number: int) -> Rollout:
         self._next_task = number + 1, len(self._demonstrations)
@@ -121,8 +122,10 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         return rollout
 
     def _held_out(self, split: Split) -> Iterator[Rollout]:
-        rollout = self._play(self.playground.held_out_tasks(split, self.seed), split)
-        rollout.episodes, rollout.played = rollout.counted, None
+        """Training tasks are played and paid as validation's are, by callbacks too, so that they compare."""
+        tasks = self.playground.held_out_tasks(split, self.seed)
+        rollout = self._play(tasks, "val" if split == "train" else split)
+        rollout.episodes, rollout.played, rollout.split = rollout.counted, None, split
         yield rollout
 
     def _play(self, tasks: Sequence[Task], split: Split) -> Rollout:
@@ -164,6 +167,10 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
             playground.name_long_prompts()
             playground.guard_held_out_tasks(has_sft=bool(self.schedule.sft_epochs))
             self._load_demonstrations()
+        elif stage == "test" and self.test_split == "train":
+            if not self.options.env:
+                raise UserError("--split=train needs training tasks, and data.env is not set.")
+            playground.guard_held_out_tasks(has_sft=False)
 
     @property
     def sft_steps(self) -> int:

@@ -1,7 +1,7 @@
 """What an environment is: Gymnasium's shape, with text for observations and actions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
@@ -80,6 +80,9 @@ class Traits:
     splits_by_content: bool = False
     rows: "TaskIndex | None" = None  # where its tasks are those of a file; it then has `guesses` too
     members: dict[str, "Traits"] = field(default_factory=dict)  # of a mixture
+    choose: Callable[[Split, int], tuple[str, int]] | None = (
+        None  # a mixture's member for a seed, and its own
+    )
 
     @property
     def has_rows(self) -> bool:
@@ -91,6 +94,21 @@ class Traits:
             yield prefix, self
         for name, member in self.members.items():
             yield from member.leaves(f"{prefix}{name}/")
+
+    def task_at(self, split: Split, seed: int) -> tuple[str | None, str | None]:
+        """The member and the task that a seed gives, as far as that is known without a reset."""
+        if not self.choose:
+            return None, self.rows.task(split, seed)[0] if self.rows and self.rows.counts[split] else None
+        name, seed = self.choose(split, seed)
+        task = self.members[name].task_at(split, seed)[1]
+        return name, task and f"{name}/{task}"
+
+    def row_of(self, task: str) -> dict[str, Any] | None:
+        """Where it is a task of a file."""
+        for prefix, own in self.leaves():
+            if own.rows and task.startswith(prefix):
+                return own.rows.row(task.removeprefix(prefix))
+        return None
 
 
 def traits_of(env: Any) -> Traits:

@@ -5,12 +5,13 @@ import random
 import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from math import inf
 from pkgutil import resolve_name
 from typing import Any
 
 from envs.awaiting import awaited
-from envs.base import FIRST_TEST_SEED, Env, Info, ResetResult, StepResult, split_of, traits_of
+from envs.base import FIRST_TEST_SEED, Env, Info, ResetResult, Split, StepResult, split_of, traits_of
 from envs.checking import checked_reset
 from envs.errors import UserError, as_fault
 from envs.messages import Action
@@ -54,14 +55,7 @@ class Mixture(Env):
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> ResetResult:
         seed = random.SystemRandom().getrandbits(31) if seed is None else seed
-        names = list(self._members)
-        if split_of(options) == "train":
-            self._name = self._by_weight(seed)
-        else:
-            # Each member gets consecutive seeds: the very tasks that it has when validated alone.
-            first = FIRST_TEST_SEED if seed >= FIRST_TEST_SEED else 0
-            place, index = divmod(seed - first, len(names))
-            self._name, seed = names[index], first + place
+        self._name, seed = _choose(self._weights, split_of(options), seed)
         member = self._members[self._name]
         try:
             observation, info = checked_reset(awaited(member.reset(seed=seed, options=options)))
@@ -92,16 +86,28 @@ class Mixture(Env):
                 closing.callback(lambda close: awaited(close()), getattr(member, "close", lambda: None))
 
     def _more_traits(self) -> dict[str, Any]:
-        return {"notices": self._notices, "tools": self._tools, "members": self._traits}
+        choose = partial(_choose, self._weights)
+        return {"notices": self._notices, "tools": self._tools, "members": self._traits, "choose": choose}
 
-    def _by_weight(self, seed: int) -> str:
-        """Steps of the golden ratio keep any run of seeds close to the weights, unlike random draws."""
-        point = seed % 2**32 * GOLDEN_FRACTION % 1 * sum(self._weights.values())
-        for name, weight in self._weights.items():
-            point -= weight
-            if point < 0:
-                return name
-        return max(self._weights, key=self._weights.__getitem__)  # only rounding leads here
+
+def _choose(weights: dict[str, float], split: Split, seed: int) -> tuple[str, int]:
+    """A member, and the seed that it gets."""
+    if split == "train":
+        return _by_weight(weights, seed), seed
+    # Each member gets consecutive seeds: the very tasks that it has when validated alone.
+    first = FIRST_TEST_SEED if seed >= FIRST_TEST_SEED else 0
+    place, index = divmod(seed - first, len(weights))
+    return list(weights)[index], first + place
+
+
+def _by_weight(weights: dict[str, float], seed: int) -> str:
+    """Steps of the golden ratio keep any run of seeds close to the weights, unlike random draws."""
+    point = seed % 2**32 * GOLDEN_FRACTION % 1 * sum(weights.values())
+    for name, weight in weights.items():
+        point -= weight
+        if point < 0:
+            return name
+    return max(weights, key=weights.__getitem__)  # only rounding leads here
 
 
 def _make(name: str, member: Mapping[str, Any] | Callable[[], Any]) -> Any:

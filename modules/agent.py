@@ -139,7 +139,7 @@ class Agent(FixedOptions, LightningModule):
         self.metrics.add("time/update", time.perf_counter() - started)
 
     def validation_step(self, batch: Rollout, batch_idx: int) -> None:
-        prefix = "test" if self.trainer.testing else "val"
+        prefix = batch.split
         self._hooks.call("on_rollout_evaluated", batch)
         self._parts.data.playground.check_rewards(batch)
         self._hooks.call("on_validation_final", batch)

@@ -1,6 +1,5 @@
 """The commands as Python calls, for scripts and notebooks."""
 
-import json
 import logging
 import signal
 import sys
@@ -18,14 +17,13 @@ from typing import Any
 import torch
 import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
 from datamodules import RolloutDataModule
 from datamodules.episode import Rollout
-from datamodules.episode_file import episode_line
 from datamodules.hooks import RolloutCallback
 from envs.errors import UserError
 from modules import Agent
@@ -33,6 +31,7 @@ from modules.model.backbone import POLICY
 from modules.scoring.out_of_memory import WHAT_HELPS
 from recipe.analysis.results import Row
 from recipe.build import Setup, plain_trainer, recording_trainer, set_up
+from recipe.callbacks.task_results import require_column, stored_episodes
 from recipe.config.arguments import note_secrets
 from recipe.config.given import Given
 from recipe.config.hardware import on_this_machine
@@ -87,12 +86,12 @@ def fit(*configs: str | PathLike[str], **options: Any) -> Run:
 
 
 def validate(*configs: str | PathLike[str], **options: Any) -> Run:
-    """Play the validation split. It takes what `fit` takes."""
+    """Play the validation split. It takes what `fit` takes, and `by` and `out` as the command does."""
     return _call("validate", configs, options)
 
 
 def test(*configs: str | PathLike[str], **options: Any) -> Run:
-    """Play the test split. It takes what `fit` takes."""
+    """Play the test split, or the one that `split` names. It takes what `validate` takes."""
     return _call("test", configs, options)
 
 
@@ -152,13 +151,19 @@ def run(config: Config) -> Run:
     return Run(folder.run.path, folder.rows, setup.agent, trainer, setup.data)
 
 
-def held_out_episodes(config: Config) -> list[dict[str, Any]]:
-    """What `validate` or `test` plays, as the rows of an episode file. Nothing is written."""
+def held_out_episodes(config: Config, by: str | None = None) -> list[dict[str, Any]]:
+    """What `validate` or `test` plays, as the rows of an episode file. Nothing is written.
+
+    `by` is a column that the tasks must have.
+    """
     rows: list[dict[str, Any]] = []
 
     class Keep(RolloutCallback):
+        def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+            require_column(by, setup.data, stage)
+
         def on_validation_final(self, trainer: Trainer, rollout: Rollout) -> None:
-            rows.extend(json.loads(episode_line(one, -1, rollout.phase, False)) for one in rollout.episodes)
+            rows.extend(stored_episodes(rollout))
 
     with as_mistakes():
         setup = set_up(config)
@@ -204,8 +209,9 @@ def _call(command: str, configs: tuple[Any, ...], options: Mapping[str, Any]) ->
 def _drive(trainer: Trainer, setup: Setup) -> None:
     config = setup.config
     checkpoint = str(config.checkpoint.path) if config.checkpoint else None
+    lightnings = {} if config.command == "fit" else {"verbose": config.arguments["verbose"]}
     getattr(trainer, config.command)(
-        setup.agent, datamodule=setup.data, ckpt_path=checkpoint, weights_only=True, **config.arguments
+        setup.agent, datamodule=setup.data, ckpt_path=checkpoint, weights_only=True, **lightnings
     )
 
 

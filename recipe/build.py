@@ -18,6 +18,7 @@ from modules import AdapterDDP, Agent
 from modules.training.checkpoints import check_origin
 from recipe.callbacks import KL, Advantages, Health, Interrupts, Phases, Progress, RunFolder
 from recipe.callbacks.standard import StandardCallbacks
+from recipe.callbacks.task_results import TaskResults
 from recipe.callbacks.wiring import connect
 from recipe.config.parser import TRAINER_DEFAULTS
 from recipe.config.typed import Config
@@ -63,6 +64,8 @@ def set_up(config: Config) -> Setup:
     kl, advantages = KL(**_arguments(config.kl)), Advantages(**_arguments(config.advantages))
     phases = Phases(**_arguments(config.phases))
     connect(agent, data, phases.options, kl, advantages)
+    if config.command == "test":
+        data.test_split = config.arguments["split"]
     if config.command in ("fit", "check"):
         data.options.require_an_environment(config.phases, config.max_epochs)
         agent.check_critic()
@@ -85,7 +88,9 @@ def recording_trainer(setup: Setup) -> tuple[Trainer, RunFolder]:
         setup.data.seed_overrules_checkpoint = not resume.keeps_seed
     standard = _standard_callbacks(setup)
     folder = RunFolder(config, setup.agent, setup.data, standard, resume, content)
-    return _trainer(setup, standard, folder), folder
+    by, out = config.arguments.get("by"), config.arguments.get("out")
+    results = [] if by is None and out is None else [TaskResults(setup.data, by, out)]
+    return _trainer(setup, standard, *results, folder), folder
 
 
 def plain_trainer(setup: Setup, *last: Callback) -> Trainer:

@@ -1,5 +1,6 @@
 """An episode's history: all that its environment and its player have said to each other."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -58,6 +59,7 @@ class Conversation:
         exchange, goes_on = self.latest, self.latest.goes_on()
         turn, reply = exchange.answer(answer, is_last)
         self._went_on.append(goes_on)
+        self._said.append(reply.message)
         if not (line := next((one for one in self._lines if one.leads_to(exchange)), None)):
             self._lines.append(line := Line(exchange.observation.tools))
         line.messages += exchange.messages[len(line.messages) :]
@@ -65,6 +67,11 @@ class Conversation:
         if all(call["name"] for call in turn.tool_calls):
             line.replies.add(len(line.messages) - 1)
         return turn, self.dialect.action(reply, turn)
+
+    def messages(self) -> list[Message]:
+        """As a reward gets them: the assistant's comes last, and is empty if the end came before it."""
+        silence = [] if self.latest.reply else [{"role": "assistant", "content": ""}]
+        return copy.deepcopy(self._said) + silence
 
     def metrics(self) -> dict[str, float]:
         later = self._went_on[1:]
@@ -79,9 +86,14 @@ class Conversation:
         ]
 
     def _open(self, given: str | Observation, said: list[Message], tools: list[Tool]) -> None:
-        if isinstance(given, Observation):
+        if is_whole := isinstance(given, Observation):
             self.dialect = Dialect(self._rules, self.dialect.env_prompt)
             self._rules.warn_of_overriding(given.settings)
         else:  # text goes on with what was said
             given = Observation(said + as_observation(given).messages, tools)
         self.latest = Exchange(self._transcript, self.dialect, given)
+        # An environment that keeps the messages knows nothing of data.system_prompt.
+        self._said = list(given.messages if is_whole else self.latest.messages)
+        if not is_whole:  # an episode outlives its game, and must not keep a text that is over the limit
+            last = self._said[-1]
+            self._said[-1] = last | {"content": last["content"][: self._rules.max_observation_chars]}

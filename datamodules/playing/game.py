@@ -51,7 +51,7 @@ class Game:
         self._density = (
             rules.reward_density if task.split == "train" or rules.pays_held_out_alike else "per_turn"
         )
-        self._withheld, self._unanswered = 0.0, ""
+        self._withheld, self._unanswered, self._seed = 0.0, "", task.seed
         self._begin(self._reset())
 
     @property
@@ -121,15 +121,27 @@ class Game:
         split, seed = self.task.split, self.task.seed
         guard, others = self.rules.guard if split == "train" else None, random.Random(seed)
         while self.episode.held_out_draws < MAX_HELD_OUT_DRAWS:
+            self._seed = seed
             observation, info = yield from self._seat.reset(seed)
             task = info.get("task", f"{split}-{seed}")
             opening = Opening.of(self.pool.traits(), task, observation)
             if not (guard and guard.bars(opening)):
-                self.episode.task, self.opening = task, opening
+                self._name(task)
+                self.opening = opening
                 return observation, info
             self.episode.held_out_draws += 1
             seed = others.randrange(FIRST_TRAINING_SEED, 2**30)
         raise UserError(f"{MAX_HELD_OUT_DRAWS:,} training seeds in a row gave only held-out tasks.")
+
+    def _name(self, task: str) -> None:
+        self.episode.task, self.episode.row = task, self.pool.traits().row_of(task)
+
+    def _name_unopened(self) -> None:
+        """Or a kind of task whose reset fails would be missing from that kind's figures."""
+        member, task = self.pool.traits().task_at(self.task.split, self._seed)
+        self.episode.env = self.episode.env or member
+        if task:
+            self._name(task)
 
     def _step(self, action: Action, asks_expert: bool = False) -> Calls[None]:
         rules, turns = self.rules, self.episode.turns
@@ -213,3 +225,7 @@ class Game:
                 self.episode.success if self._density == "success" else self._withheld
             )
         self.episode.metrics |= self.conversation.metrics()
+        if self.opening:
+            self.episode.messages = self.conversation.messages()
+        else:
+            self._name_unopened()

@@ -35,9 +35,14 @@ def held_out_task(split: Split, index: int, run_seed: int, member: int = 0) -> T
 def distinct_tasks(split: Split, count: int, pool: EnvPool, rules: Rules, at_once: int) -> list[int]:
     """The indices of `count` distinct tasks, or of all that a smaller split has. It only resets."""
     if rows := pool.traits().rows:  # a reset would run a user's program
-        if (known_count := rows.count(split)) < count:
-            _warn_of_few(split, None, known_count)
-        return list(range(min(count, known_count)))
+        indices: Iterable[int] = range(rows.count(split))
+        if split == "train" and (guard := rules.guard):  # a barred one would give way to a repeat of another
+            name, asked = pool.traits().name, dict(rows.questions(split))
+            tasks = ((index, rows.task(split, FIRST_SEEDS[split] + index)[0]) for index in indices)
+            indices = (n for n, task in tasks if not guard.bars(Opening(None, (name, task), asked[task])))
+        if len(first := list(itertools.islice(indices, count))) < count:
+            _warn_of_few(split, None, len(first))
+        return first
     chosen, few = _distinct_openings(split, count, pool, rules, at_once)
     for member, found in few.items():
         _warn_of_few(split, member, found)
@@ -147,9 +152,10 @@ def _distinct_openings(
     fruitless = 0
     with isolate_rng(include_cuda=False):  # a resumed run does this at another moment
         for index, game in enumerate(_openings(split, count, pool, rules, min(count, at_once))):
-            member, failed = game.episode.env, game.opening is None
+            member, is_a_row = game.episode.env, game.episode.row is not None
+            failed = game.opening is None and not is_a_row  # a row is known even if its reset fails
             # Some environments name only a kind of task, so the opening counts too.
-            identity = index if failed else (game.episode.task, str(game.observation))
+            identity = index if failed else (game.episode.task, "" if is_a_row else str(game.observation))
             lacking[member] += index < count
             fruitless += index >= count
             if lacking[member] and identity not in known[member] and (index < count or not failed):

@@ -17,9 +17,10 @@ from envs.hosting.memo import once
 from envs.tasks.questions import Asked, Question, guess_question, opening_of, question_in
 from envs.tasks.rows import Row, rows_of, stamp_of
 
-INDEX_FORMAT = 2
+INDEX_FORMAT = 3
 BUCKETS = 10  # one is for validation, and one for testing
 MOST_SPELLINGS = 2  # of a question, on average
+_TASK_ID = "lower(hex(substr(id, 1, 6)))"  # `_task_id`, in SQL
 Source = str | PathLike[str] | None
 
 
@@ -48,6 +49,14 @@ class TaskIndex:
         query = f"id, row from {split}_order join rows using (number) where place = ?"
         [[identity, row]] = self._select(query, place + 1)
         return _task_id(identity), pickle.loads(row)
+
+    def row(self, task: str) -> Row | None:
+        """By its id, as the file has it, whatever an episode's tools have since done to their own copy."""
+        found = self._select(f"row from rows where {_TASK_ID} = ? limit 1", task)
+        return next((pickle.loads(row) for [row] in found), None)
+
+    def rows(self, split: Split) -> Iterator[Row]:
+        return (pickle.loads(row) for [row] in self._select("row from rows where split = ?", split))
 
     def questions(self, *splits: Split) -> Iterator[tuple[str, Asked]]:
         """Each task's id, and what it asks; nothing, where no column tells that."""
@@ -140,6 +149,7 @@ class TaskIndex:
                 f"Tasks that open alike stay together, so {counts['val']:,} are set aside for validation and "
                 f"only {counts['train']:,} are trained on. Name files of your own as `val` and `test`."
             )
+        run(f"create index task_ids on rows ({_TASK_ID})")
         run("insert into about values (?)", (pickle.dumps([counts, notices, shown]),))
 
     def _records(self, split: str, source: str) -> Iterator[tuple[Any, ...]]:

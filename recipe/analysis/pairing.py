@@ -8,6 +8,7 @@ from typing import Any
 
 from envs.clusters import standard_error
 from envs.errors import UserError
+from recipe.analysis.breakdown import Played, grouped, value_of
 from recipe.analysis.intervals import mean_interval
 from recipe.analysis.results import Row, comparable, end_of_dagger, end_of_sft
 
@@ -20,26 +21,41 @@ def read_episodes(file: Path) -> list[dict[str, Any]]:
         return list(map(json.loads, lines))
 
 
-def paired(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> dict[str, Any]:
-    """From the rows of two episode files. The interval is Student's t, over clusters or else over tasks."""
+def paired(first: list[Played], second: list[Played], *, by: str | None = None) -> dict[str, Any]:
+    """From the rows of two episode files. The interval is Student's t, over clusters or else over tasks.
+
+    With `by`, it has the same figures for each value of that column too.
+    """
     pairs = list(zip(first, second, strict=False))
     # An episode that failed before its first turn may never have learnt its task's name.
     named = (pair for pair in pairs if all(row["end"] != "error" or row.get("turns") for row in pair))
     if len(first) != len(second) or any(one["task"] != other["task"] for one, other in named):
         raise UserError("The two runs' environments give different tasks, so no episodes can be paired.")
-    clusters = [other.get("cluster", one.get("cluster", other["group"])) for one, other in pairs]
-    if (count := len(set(clusters))) < 2:
+    if len(set(_clusters(pairs))) < 2:
         raise UserError("Both played under two independent tasks, too few for an interval.")
     most = min([0.0, *(row["return"] for row in (*first, *second) if not _failed(row))])
     pairs = [(_as_scored(one, most), _as_scored(other, most)) for one, other in pairs]
-    result: dict[str, Any] = {"format": COMPARISON_FORMAT, "tasks": len({row["group"] for _, row in pairs})}
-    result |= {
+    result = {"format": COMPARISON_FORMAT, **_differences(pairs)}
+    if by is None:
+        return result
+    parts = grouped(pairs, lambda pair: value_of(pair[0] | pair[1], by))
+    return result | {"by": by, "values": [{"value": value, **_differences(parts[value])} for value in parts]}
+
+
+def _clusters(pairs: list[tuple[Played, Played]]) -> list[Any]:
+    return [other.get("cluster", one.get("cluster", other["group"])) for one, other in pairs]
+
+
+def _differences(pairs: list[tuple[Played, Played]]) -> dict[str, Any]:
+    count = len(set(clusters := _clusters(pairs)))
+    result: dict[str, Any] = {
+        "tasks": len({row["group"] for _, row in pairs}),
         "clusters": count,
         "errors": sum("error" in (one["end"], other["end"]) for one, other in pairs),
     }
     for name in STYLES:
         gains = [other[name] - one[name] for one, other in pairs]
-        interval = mean_interval(fmean(gains), standard_error(gains, clusters), count) or ()
+        interval = mean_interval(fmean(gains), standard_error(gains, clusters), count) or (None, None)
         figures = (
             *(fmean(row[name] for row in side) for side in zip(*pairs, strict=True)),
             fmean(gains),

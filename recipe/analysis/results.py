@@ -21,6 +21,7 @@ Row = dict[str, float]
 BEST_BY = "val/return"
 SFT_STEPS_LEFT = "sft/steps_left"
 VALIDATION_CHANGED = "val/changed_after"  # on the last epoch whose figures are of the earlier validation
+NOT_HELD_OUT = "These are training tasks, so the figures are no held-out result."
 
 # Always present, so that a script can rely on them whichever phases ran.
 COLUMNS = [

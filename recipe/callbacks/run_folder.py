@@ -31,7 +31,7 @@ from recipe.report import write_report
 from recipe.runs.answers import add_answer, read_answers
 from recipe.runs.content import Content
 from recipe.runs.files import copy_file, keep_as, replacing, write_text
-from recipe.runs.folder import StoredRun
+from recipe.runs.folder import EVALUATIONS, StoredRun
 from recipe.runs.resume import Resume
 
 
@@ -113,10 +113,10 @@ class RunFolder(RolloutCallback, Checkpoint):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            self._create(trainer, "-validate")
+            self._create(trainer, EVALUATIONS["val"])
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._create(trainer, "-test")
+        self._create(trainer, EVALUATIONS[self._data.test_split])
 
     def on_updates_start(self, trainer: Trainer, rollout: Rollout) -> None:
         self._write_episodes(trainer, f"train-{trainer.current_epoch:04d}", trainer.current_epoch, rollout)
@@ -128,8 +128,8 @@ class RunFolder(RolloutCallback, Checkpoint):
             self._compare_tasks(trainer, rollout)
             self._write_episodes(trainer, f"val-{trainer.current_epoch:04d}", trainer.current_epoch, rollout)
         else:
-            self._write_episodes(trainer, "test" if trainer.testing else "val", -1, rollout)
-            self._outcomes = [(e.group, e.success) for e in rollout.episodes]
+            self._write_episodes(trainer, rollout.split, -1, rollout)
+            self._split, self._outcomes = rollout.split, [(e.group, e.success) for e in rollout.episodes]
 
     def on_metrics(self, trainer: Trainer, row: Row) -> None:
         self.rows.append(row)
@@ -139,7 +139,9 @@ class RunFolder(RolloutCallback, Checkpoint):
             self._catch_up()
         if trainer.is_global_zero and trainer.state.fn != "fit":
             write_report([self.run.path], self.run.report)
-            print(f"\n{results.evaluation_table(row, 'test' if trainer.testing else 'val', self._outcomes)}")
+            print(f"\n{results.evaluation_table(row, self._split, self._outcomes)}")
+            if self._split == "train":
+                print(results.NOT_HELD_OUT)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """`last.ckpt` is an epoch's final write, so all that it has passed is on the disk."""

@@ -4,7 +4,7 @@ DESCRIPTION = "SFT, then Turn-PPO, on one GPU. With --traceback, any command sho
 SUMMARIES = {
     "fit": "Trains: SFT, then RL.",
     "validate": "Plays the validation split, with a checkpoint or with the untrained model.",
-    "test": "Plays the test split, likewise.",
+    "test": "Plays the test split or another, likewise, and gives results for each task.",
     "check": "Tries the config, the environment and the chat template, and estimates memory.",
     "play": "Shows episodes, played by the model, by the expert or by you.",
     "compare": "Plays two runs or checkpoints on the same test tasks, and gives their paired difference.",

@@ -3,16 +3,17 @@
 import gc
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from datamodules.checks import require_non_negative, require_positive
 from envs.errors import printable
 from recipe import api
+from recipe.analysis.breakdown import MOST_SHOWN, label_of, lowest
 from recipe.analysis.pairing import STYLES, counted, paired
 from recipe.analysis.results import text_table
 from recipe.config.given import Given
 from recipe.config.hardware import on_this_machine
-from recipe.runs.files import write_text
+from recipe.runs.files import require_writable, write_text
 from recipe.runs.locating import policy_of
 from recipe.runs.pay import require_same_pay
 
@@ -24,6 +25,7 @@ def compare(
     temperature: float = 0.0,
     split: Literal["val", "test"] = "test",
     out: str | None = None,
+    by: str | None = None,
     *,
     given: Given,
 ) -> None:
@@ -35,9 +37,12 @@ def compare(
         temperature: 0 is greedy.
         split: Tune only on `val`.
         out: A JSON file for the figures.
+        by: A column of the task file, or `env` for a mixture's members. Each value gets its own difference.
     """
     require_positive("compare", episodes=episodes)
     require_non_negative("compare", temperature=temperature)
+    if out:
+        require_writable(Path(out).expanduser())
     alike = {
         "data": {"val_episodes": episodes, "val_group_size": 1, "val_temperature": temperature},
         "trainer": {"devices": 1, "num_nodes": 1, "logger": False},
@@ -48,16 +53,34 @@ def compare(
     played = []
     for source in (a, b):
         print(printable(f"Playing {source}"), flush=True)
-        played.append(api.held_out_episodes(configs.pop(0)))
+        played.append(api.held_out_episodes(configs.pop(0), by))
         gc.collect()  # the first model, which its config's sampler holds, must leave the card for the second
-    result = paired(*played)
+    result = paired(*played, by=by)
     lines = [[counted(result, split), "A", "B", "B - A", "95% interval"]]
     for name, style in STYLES.items():
-        first, second, gain, low, high = result[name].values()
-        interval = f"{low:+{style}} to {high:+{style}}"
-        lines.append([name, format(first, style), format(second, style), f"{gain:+{style}}", interval])
+        lines.append([name, *_cells(result[name], style)])
     print(f"\n{text_table(lines)}")
     if result["errors"]:
         print(f"On {result['errors']} tasks an episode ended in an error, which counts as a failure.")
+    if by is not None:
+        print(f"\n{_by_value(by, result['values'])}")
     if out:
         write_text(Path(out).expanduser(), json.dumps(result, indent=2) + "\n")
+
+
+def _cells(figures: dict[str, Any], style: str) -> list[str]:
+    first, second, gain, low, high = figures.values()
+    interval = "" if low is None else f"{low:+{style}} to {high:+{style}}"
+    return [format(first, style), format(second, style), f"{gain:+{style}}", interval]
+
+
+def _by_value(by: str, values: list[dict[str, Any]]) -> str:
+    shown = lowest(values, lambda one: (one["return"]["difference"], -one["tasks"]))
+    lines = [
+        [by, "tasks", *(cell for name in STYLES for cell in (f"{name} A", "B", "B - A", "95% interval"))]
+    ]
+    for one in shown:
+        cells = (cell for name, style in STYLES.items() for cell in _cells(one[name], style))
+        lines.append([label_of(one["value"]), str(one["tasks"]), *cells])
+    note = f"\nThese are the {MOST_SHOWN} of {len(values):,} values where B gains least. --out has them all."
+    return text_table(lines) + note * (len(shown) < len(values))

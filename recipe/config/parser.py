@@ -17,6 +17,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.options import DataOptions
 from datamodules.schedule import Schedule
+from envs.base import Split
 from envs.errors import UserError
 from modules.algorithm.credit import Credit
 from modules.algorithm.kl import KLOptions
@@ -82,6 +83,7 @@ class CommandParser(LightningArgumentParser):
 
     command = ""
     own_arguments: Sequence[str] = ()
+    unstored: Sequence[str] = ()  # or a later command would refuse the config, or overwrite a file
 
     def _load_config_parser_mode(self, content: str, *args: Any, **kwargs: Any) -> Namespace:
         with suppress(yaml.YAMLError):  # jsonargparse reports it
@@ -90,7 +92,10 @@ class CommandParser(LightningArgumentParser):
 
     def dump(self, options: Namespace, *args: Any, **kwargs: Any) -> str:
         """Every config that is stored or printed comes from here, so none holds a secret."""
-        return super().dump(concealed(options), *args, **kwargs)
+        kept = concealed(options)
+        for name in self.unstored:
+            kept.pop(name)
+        return super().dump(kept, *args, **kwargs)
 
     def format_help(self, *args: Any, **kwargs: Any) -> str:
         """Our sections come before Lightning's many options, which the usage line would list once more."""
@@ -160,7 +165,11 @@ def parser_of(command: str, summary: str = "", function: Callable[..., None] | N
     parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, a run, `last` or `best`.")
     if command in ("validate", "test"):
         parser.add_argument("--verbose", type=bool, default=False, help="Prints a table of every metric.")
-        parser.own_arguments = ["verbose"]
+        parser.add_argument("--by", type=str | None, help="A column of the task file, or `env` for members.")
+        parser.add_argument("--out", type=str | None, help="A CSV file, which gets a row for each task.")
+        if command == "test":
+            parser.add_argument("--split", type=Split, default="test", help="Whose tasks are played.")
+        parser.own_arguments = parser.unstored = ["verbose", "by", "out", *["split"] * (command == "test")]
     if function:
         parser.own_arguments = parser.add_function_arguments(function, skip={1})
     return parser

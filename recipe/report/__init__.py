@@ -10,14 +10,14 @@ from recipe.analysis.intervals import interval_of
 from recipe.analysis.pairing import gains_by_phase
 from recipe.analysis.results import Row, change_of_validation, end_of_sft, figures, milestones
 from recipe.report.frame import CURVE_POINTS, CURVES, WITH_INTERVALS, phases_of, thinned, write_page
-from recipe.report.heading import evaluated_split, heading
+from recipe.report.heading import heading
 from recipe.report.sample import sample_episodes
 from recipe.runs.folder import StoredRun
 
 # Plotly takes nearly half of the page's 10 MB.
 EPISODE_BYTES = 3_500_000
 CREDIT_POINTS = 2000
-TIMES = ("rollout", "score", "update", "val", "test")
+TIMES = ("rollout", "score", "update", "val", "test", "train")
 
 
 def write_report(folders: list[Path], page: Path) -> None:
@@ -31,11 +31,12 @@ def write_report(folders: list[Path], page: Path) -> None:
 def _run(run: StoredRun, name: str, count: int) -> dict[str, Any]:
     rows = run.rows()
     results = {label: figures(row, "val") for label, row in milestones(rows).items()}
-    if rows and (split := evaluated_split(run)):
+    if rows and (split := run.evaluated_split):
         results = {f"{split} split": figures(rows[-1], split)}
     return {
         "name": name,
         "results": results,
+        "is_held_out": run.evaluated_split != "train",
         "heading": heading(run, _config(run), rows),
         "gain": gains_by_phase(run.path, rows) or change_of_validation(rows),
         "end_of_sft": end_of_sft(rows),

@@ -15,7 +15,7 @@ function outcomeOf(episode) {
 }
 
 const outcomeTag = (episode) => element("span", `outcome ${outcomeOf(episode).replace(" ", "-")}`, outcomeOf(episode));
-const unnumbered = (run) => (run.phases.length ? "start" : "held out");
+const unnumbered = (run) => (run.phases.length ? "start" : run.is_held_out ? "held out" : "not held out");
 const epochName = (run, episode) => (episode.epoch < 0 ? unnumbered(run) : `${episode.epoch}, ${PHASES[episode.phase]}`);
 
 // Full colour is the 95th percentile of the run's advantages, so that episodes compare.

@@ -3,7 +3,7 @@
 from pathlib import PurePath
 from typing import Any
 
-from recipe.analysis.results import Row
+from recipe.analysis.results import NOT_HELD_OUT, Row
 from recipe.runs.folder import StoredRun
 
 # By estimator, level and objective.
@@ -30,11 +30,6 @@ def heading(run: StoredRun, config: dict[str, Any], rows: list[Row]) -> dict[str
         "Status": _status(run, config, rows),
     }
     return {name: str(fact) for name, fact in facts.items() if fact}
-
-
-def evaluated_split(run: StoredRun) -> str | None:
-    """For the folder of a `validate` or a `test`."""
-    return next((split for split in ("val", "test") if (run.episodes / f"{split}.jsonl").is_file()), None)
 
 
 def _task(config: dict[str, Any]) -> str | None:
@@ -64,9 +59,9 @@ def _algorithm(config: dict[str, Any]) -> str | None:
 
 
 def _status(run: StoredRun, config: dict[str, Any], rows: list[Row]) -> str:
-    if split := evaluated_split(run):
+    if split := run.evaluated_split:
         player = config.get("ckpt_path") or config.get("model.adapter") or "the untrained model"
-        return f"The {split} split, played by {player}."
+        return f"The {split} split, played by {player}." + f" {NOT_HELD_OUT}" * (split == "train")
     for file, prefix in ((run.diverged, "Diverged. "), (run.stopped, "")):
         if file.is_file():
             return prefix + file.read_text(encoding="utf-8").strip()

@@ -1,7 +1,9 @@
 // A run's charts. It follows curves.js, and comes last.
 "use strict";
 
-const TIMES = { rollout: "playing", score: "scoring", update: "updating", val: "validating", test: "testing" };
+const TIMES = {
+  rollout: "playing", score: "scoring", update: "updating", val: "validating", test: "testing", train: "testing on training tasks",
+};
 const TIME_COLOURS = ["#3d5a80", "#98c1d9", "#e09f3e", "#b8bfc9", "#7d8597"];
 
 function drawTime() {

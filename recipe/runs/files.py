@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from safetensors import SafetensorError
 
@@ -39,6 +40,16 @@ def replacing(path: Path) -> Iterator[Path]:
             shutil.rmtree(leftover, ignore_errors=True)
             if leftover.exists():
                 leftover.unlink()
+
+
+def require_writable(path: Path) -> None:
+    """For an `--out`, before the work whose result it is to hold."""
+    try:
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise UserError(f"--out={path} is {'a folder' if path.is_dir() else 'no writable file'}.")
+        TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists())).close()
+    except OSError as error:
+        raise UserError(f"Cannot write --out={path}: {error.strerror}.") from error
 
 
 def write_text(path: Path, text: str) -> None:

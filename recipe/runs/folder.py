@@ -21,7 +21,9 @@ from recipe.runs.files import copy_file, write_text
 from recipe.runs.measured import Digests
 
 CONTENT_FORMAT = 1
-_EVALUATION = re.compile(r"\d{8}-\d{6}-(validate|test)(-\d+)?")
+# How the name of a folder of `validate` or `test` ends, by the split that was played.
+EVALUATIONS = {"val": "-validate", "test": "-test", "train": "-train-split"}
+_EVALUATION = re.compile(rf"\d{{8}}-\d{{6}}({'|'.join(EVALUATIONS.values())})(-\d+)?")
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,11 @@ class StoredRun:
     @property
     def exists(self) -> bool:
         return os.path.isfile(self.config_file)  # noqa: PTH113 - another user's folder may not be readable
+
+    @property
+    def evaluated_split(self) -> str | None:
+        """For the folder of a `validate` or a `test`."""
+        return next((split for split in EVALUATIONS if (self.episodes / f"{split}.jsonl").is_file()), None)
 
     def config(self) -> dict[str, Any]:
         """With no secret, so that it can be shown."""

@@ -36,6 +36,8 @@ def locate(given: Given, fitting: bool, default_root: str) -> Located:
     if not (run := StoredRun(path)).exists:
         hint = " To start from an adapter, use model.adapter." if any(path.glob("adapter_config.*")) else ""
         raise UserError(f"ckpt_path={path} is not a run folder: it has no {run.config_file.name}.{hint}")
+    if split := run.evaluated_split:  # `fit` would start again there, and remove them
+        raise UserError(f"{path} holds results on the {split} split, and no policy. Name the run itself.")
     checkpoint = run.last if run.last.is_file() else None
     # A run that was stopped in its first epoch starts again. Any other has results to lose.
     if not checkpoint and (
