@@ -1,13 +1,14 @@
 # SmolLM2-135M on WebShop, on a CPU: SFT, DAgger with the shop's expert, then RL. docs/results.md has the figures.
 seed_everything: 0
 trainer:
-  max_epochs: 14
-  check_val_every_n_epoch: 14
+  max_epochs: 8
+  check_val_every_n_epoch: 8
   num_sanity_val_steps: 0
 model:
   base_model: HuggingFaceTB/SmolLM2-135M-Instruct
   sft_lr: 1.0e-3
-  lr: 1.0e-4
+  dagger_lr: 2.0e-4
+  lr: 5.0e-5
   anneal_lr: true
   critic_layers: 2
   skip_flat_groups: true
@@ -17,8 +18,8 @@ data:
     init_args:
       catalogue: small
       layout: compact
-  demos: 128
-  sft_minibatch_size: 2
+  demos: 1500
+  sft_minibatch_size: 4
   episodes_per_epoch: 64
   dagger_replays: 0 # the expert is free and the arithmetic is not
   minibatch_size: 16
@@ -30,7 +31,7 @@ data:
   val_temperature: 0
 phases:
   sft_epochs: 1
-  dagger_epochs: 9
+  dagger_epochs: 4
 kl:
   coef: 0
   track: false

@@ -40,7 +40,7 @@ class AgentOptions:
         loss_divisor: Divides each episode's policy loss; null is the episode's number of reply tokens.
         lr: The policy's learning rate in RL.
         anneal_lr: Lowers `lr` linearly to 0 over the RL epochs.
-        sft_lr: The policy's learning rate at the start of SFT, and again of DAgger. It falls linearly to 0.
+        sft_lr: The policy's learning rate at the start of SFT. It falls linearly to 0.
         critic_lr: The learning rate of the critic adapter and the value head.
         weight_decay: AdamW's weight decay.
         max_grad_norm: Policy and critic gradients are each clipped to this norm; null is no clipping.
@@ -69,6 +69,7 @@ class AgentOptions:
         clip_level: The unit of ratio and clip; null is `level`.
         teacher: A model or an adapter with the policy's tokenizer, as a hub id or a folder. In RL the policy
             is distilled from it: see `advantages.teacher_weight`.
+        dagger_lr: The policy's learning rate at the start of DAgger, which falls likewise; null is `sft_lr`.
     """
 
     base_model: str
@@ -108,6 +109,7 @@ class AgentOptions:
     critic: Critic | None = None
     clip_level: Level | None = None
     teacher: str | None = None
+    dagger_lr: float | None = None
 
     def __post_init__(self) -> None:
         require_positive(
@@ -132,6 +134,7 @@ class AgentOptions:
             "model",
             lr=self.lr,
             sft_lr=self.sft_lr,
+            dagger_lr=self.dagger_lr,
             critic_lr=self.critic_lr,
             weight_decay=self.weight_decay,
             entropy_coef=self.entropy_coef,

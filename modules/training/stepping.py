@@ -23,7 +23,7 @@ from modules.training.parallel import sum_gradients
 OptimizerName = Literal["adamw", "adamw_8bit"]
 Trained = Literal["sft", "dagger", "policy", "critic"]
 
-_RATE_OPTIONS = {"sft": "sft_lr", "dagger": "sft_lr", "policy": "lr", "critic": "critic_lr"}
+_RATE_OPTIONS = {"sft": "sft_lr", "dagger": "dagger_lr", "policy": "lr", "critic": "critic_lr"}
 
 
 def make_optimizers(

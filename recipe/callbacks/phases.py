@@ -96,7 +96,8 @@ class Phases(FixedOptions, Callback):
             agent.set_learning_rates(agent.options.sft_lr * (1 - now / self.options.sft_epochs))
         elif agent.phase == "dagger":
             left = (self.options.imitation_epochs - now) / self.options.dagger_epochs
-            agent.set_learning_rates(agent.options.sft_lr * left)
+            own = agent.options.dagger_lr
+            agent.set_learning_rates((agent.options.sft_lr if own is None else own) * left)
         elif agent.phase == "rl" and agent.options.anneal_lr:
             first, end = self.options.first_rl_epoch, _last_epoch(trainer)
             agent.set_learning_rates(agent.options.lr * (end - now) / (end - first))

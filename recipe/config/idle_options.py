@@ -20,7 +20,7 @@ _POLICY_IN_RL = (
     "model.loss_divisor model.importance_cap model.skip_flat_groups kl.coef kl.target kl.placement "
     "kl.warn_above model.teacher advantages.teacher_weight"
 )
-_DAGGER = "data.teacher data.max_labels data.dagger_replays"
+_DAGGER = "data.teacher data.max_labels data.dagger_replays model.dagger_lr"
 _AFTER_IMITATION = (
     "model.level model.critic_lr model.value_clip data.group_size data.strategy advantages.estimator "
     "advantages.gamma advantages.lam advantages.whiten data.passes"

@@ -18,7 +18,14 @@ LOG = "log.txt"
 # Options that change neither SFT nor its validations. Any other option gives a run its own SFT.
 AFTER_SFT = (
     *("advantages", "kl", "phases.critic_warmup_epochs", "trainer.max_epochs"),
-    *("phases.dagger_epochs", "data.teacher", "data.max_labels", "data.dagger_replays", "model.teacher"),
+    *(
+        "phases.dagger_epochs",
+        "data.teacher",
+        "data.max_labels",
+        "data.dagger_replays",
+        "model.dagger_lr",
+        "model.teacher",
+    ),
     *(
         "model.level",
         "model.clip_level",
