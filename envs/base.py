@@ -27,8 +27,10 @@ FIRST_TRAINING_SEED = 2**24
 class Env(ABC):
     """An optional base class: any object with `reset` and `step` can be trained on.
 
-    An environment may also define `expert() -> str`, the next action of a good solution. Any of its
-    methods may be async.
+    An environment may also define `expert() -> str | None`, the next action of a good solution from the
+    present state. DAgger asks it before every step and then plays the policy's reply, so it must not assume
+    that its advice was taken, nor change the episode. None says that nothing can help any more: DAgger does
+    not imitate that turn, and a demonstration that comes to it is left out. Any method may be async.
     """
 
     system_prompt: str = ""

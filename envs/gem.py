@@ -54,7 +54,8 @@ class GEM(Adapter):
         allow_unsandboxed: bool = False,
     ) -> None:
         super().__init__(id, success_return, system_prompt)
-        self._randomness = _OwnRandomness()
+        # Apart, so that asking an expert that draws leaves the episode as it is.
+        self._randomness, self._experts_randomness = _OwnRandomness(), _OwnRandomness()
         gem = _import_gem()
         try:
             if module:
@@ -73,10 +74,11 @@ class GEM(Adapter):
                 "container that you can afford to lose, set allow_unsandboxed to true."
             )
         if hasattr(self.env, "expert"):
-            self.expert = partial(self._randomness.call, self.env.expert)
+            self.expert = partial(self._experts_randomness.call, self.env.expert)
 
     def _reset(self, seed: int) -> tuple[str, Info]:
         self._randomness.seed(seed)
+        self._experts_randomness.seed(seed + 2**31)  # no task has that seed
         if self._name.startswith("rg:"):
             self.env.idx = 0  # it counts resets to replace its questions, which would change a seed's task
         observation, info = self._randomness.call(self.env.reset, seed=seed)

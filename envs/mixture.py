@@ -72,7 +72,7 @@ class Mixture(Env):
     def step(self, action: Action) -> StepResult:
         return awaited(self._members[self._name].step(action))
 
-    def expert(self) -> str:
+    def expert(self) -> str | None:
         if self._without_expert:
             raise UserError(
                 f"The Mixture's members {self._without_expert} have no expert() to play demonstrations. "

@@ -22,6 +22,8 @@ class Expert(Player):
         return game.pool.submit(game.env.expert)
 
     def _checked(self, answer: Any) -> str:
+        if answer is None:
+            raise EnvFault("expert() gave None: it knows no way to succeed from here")
         if not isinstance(answer, str):
             raise EnvFault(f"An action must be a string, not {type(answer).__name__}")
         return answer

@@ -98,7 +98,7 @@ class WorkerEnv:
     def step(self, action: Action) -> StepResult:
         return self._call("step", action, timeout=self._timeout)
 
-    def expert(self) -> str:
+    def expert(self) -> str | None:
         return self._call("expert", timeout=self._timeout)
 
     def guesses(self) -> list[str]:

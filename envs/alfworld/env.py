@@ -93,16 +93,14 @@ class ALFWorld(Env):
         truncated = not engine.won and not self._steps_left
         return self._observation(text), reward, engine.won, truncated, {"success": engine.won, **self._info()}
 
-    def expert(self) -> str:
+    def expert(self) -> str | None:
         """The next command of the game's walkthrough while play follows it, or else of the planner's."""
         engine = self._playing()
         if engine.won:
             return "look"
         if not self._plan or self._plan[0] not in engine.commands:
             self._plan = engine.plan()
-        if not self._plan:
-            raise RuntimeError("ALFWorld's planner finds no way to win from here.")
-        return self._plan[0]
+        return next(iter(self._plan), None)
 
     def close(self) -> None:
         if self._engine is not None:

@@ -61,7 +61,7 @@ class Worker:
         observation, reward, terminated, truncated, info = checked_step(awaited(self._env.step(action)))
         return observation, reward, terminated, truncated, _sent(info)
 
-    def expert(self) -> str:
+    def expert(self) -> str | None:
         return awaited(self._env.expert())
 
     def guesses(self) -> list[str]:

@@ -81,10 +81,12 @@ class Sokoban(Env):
         observation = info["state"] = self._observation()
         return observation, reward, solved, not solved and not self._moves_left, info
 
-    def expert(self) -> str:
-        """The next moves of a shortest solution; any move where a box is stuck."""
+    def expert(self) -> str | None:
+        """The next moves of a shortest solution; None if it finds none, as where a box is stuck."""
         board = self._current()
-        plan = self._plans.get(board) or solve(board) or MOVES[:1]
+        plan = MOVES[:1] if board.solved else self._plans.get(board) or solve(board)
+        if not plan:
+            return None
         action = f" {SEPARATOR} ".join(plan[: self._per_turn])
         for move in plan[: self._per_turn]:
             board = board.after(move)

@@ -10,7 +10,7 @@ MAX_POSITIONS = 100_000
 
 
 def solve(board: Board) -> tuple[str, ...] | None:
-    """A shortest solution, or None if there is none."""
+    """A shortest solution, or None if there is none within `MAX_POSITIONS`."""
     pushes_left = _pushes_to_a_target(board)
     if not board.boxes <= pushes_left.keys():
         return None
@@ -25,7 +25,7 @@ def solve(board: Board) -> tuple[str, ...] | None:
             continue
         expanded.add((here.player, here.boxes))
         if len(expanded) > MAX_POSITIONS:
-            raise RuntimeError(f"the expert found no solution in {MAX_POSITIONS:,} positions")
+            break
         walks = here.walks()
         for box, (move, step) in itertools.product(sorted(here.boxes), here.steps.items()):
             if box - step in walks and box + step in pushes_left and box + step not in here.boxes:

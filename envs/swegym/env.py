@@ -18,6 +18,7 @@ from envs.swegym.loading import load_tasks, task_files
 from envs.swegym.splits import split_tasks
 from envs.swegym.tasks import Task
 from envs.swegym.tools import Tools
+from envs.swegym.tree import Tree
 from envs.swegym.workspace import Entry, Sandbox, Workspace, preparing
 
 
@@ -27,6 +28,7 @@ class _Episode:
     workspace: Workspace
     steps_left: int
     start: dict[str, Entry] = field(default_factory=dict)
+    commit: str = ""  # that holds the start
     plan: list[actions.Action] = field(default_factory=list)
     grade: Grade | None = None
 
@@ -107,7 +109,7 @@ class SWEGym(Env):
         self.close()
         self._episode = episode = _Episode(task, self._sandbox.open(task), self._max_steps)
         with preparing(task):
-            episode.workspace.forget_history()
+            episode.commit = episode.workspace.forget_history()
             episode.start = episode.workspace.listing()
         # An episode that the trainer cuts is never graded, and must still count as unresolved.
         return task.statement, {"task": task.id, "metrics": {"resolved": 0.0, "pass_ratio": 0.0}}
@@ -134,13 +136,14 @@ class SWEGym(Env):
         info = _verdict(episode.task, episode.grade)
         return observation, info["metrics"][self._reward], True, False, info
 
-    def expert(self) -> str:
-        """The next action towards the gold patch, on files that nobody else has edited."""
+    def expert(self) -> str | None:
+        """The next action towards the gold patch, which undoes other edits; None if it cannot undo them."""
         episode = self._current()
         if episode.grade is not None:
             return str(actions.Submit())
-        episode.plan = episode.plan or expert.plan(episode.task.patch, episode.workspace, episode.steps_left)
-        return str(episode.plan[0])
+        tree = Tree(episode.workspace, episode.start, episode.commit)
+        episode.plan = episode.plan or expert.plan(episode.task, tree, episode.steps_left)
+        return str(episode.plan[0]) if episode.plan else None
 
     def close(self) -> None:
         episode, self._episode = self._episode, None

@@ -6,32 +6,65 @@ from typing import Any
 
 from envs.extras import import_extra
 from envs.swegym.actions import Action, Bash, Create, Replace, Submit, View, parse
-from envs.swegym.workspace import Workspace, WorkspaceError
+from envs.swegym.tasks import Task
+from envs.swegym.tree import Tree
+from envs.swegym.workspace import WorkspaceError
 
 _SHORT_FILE_LINES, _MAX_CONTEXT_LINES = 40, 30
 
 
-def plan(patch: str, workspace: Workspace, steps: int) -> list[Action]:
-    """Look, edit and submit. Where the editor cannot make the patch in `steps`, `git apply` does."""
+def plan(task: Task, tree: Tree, steps: int) -> list[Action]:
+    """Undo other edits, look, edit and submit. What the editor cannot make in `steps`, `git apply` does."""
     try:
-        files = import_extra("unidiff", "swegym").PatchSet(patch)
-        actions = [action for file in files for action in _edit(file, workspace)]
+        edited = tree.edited(task.patched_paths)
+    except WorkspaceError:  # the agent has destroyed the history, and with it the way back
+        return []
+    try:
+        files = import_extra("unidiff", "swegym").PatchSet(task.patch)
+        actions = _edits_left(files, tree, edited)
     except (ValueError, WorkspaceError):
-        actions = []
+        if edited and task.patched_paths.issuperset(edited) and tree.has(task.patch):
+            return [Submit()]
+        return [_apply(task.patch, tree, edited), Submit()]
     if len(actions) >= steps:
         actions = [action for action in actions if not isinstance(action, View)]
-    if not 0 < len(actions) < steps or any(parse(str(action)) != action for action in actions):
-        actions = [Bash(f"printf %s {shlex.quote(patch)} | git apply --whitespace=nowarn")]
+    if len(actions) >= steps or any(parse(str(action)) != action for action in actions):
+        actions = [_apply(task.patch, tree, edited)]
     return [*actions, Submit()]
 
 
-def _edit(file: Any, workspace: Workspace) -> list[Action]:
+def _apply(patch: str, tree: Tree, edited: list[str]) -> Bash:
+    apply = f"printf %s {shlex.quote(patch)} | git apply --whitespace=nowarn"
+    return Bash(f"{tree.undoing(edited)} && {apply}" if edited else apply)
+
+
+def _edits_left(files: Any, tree: Tree, edited: list[str]) -> list[Action]:
+    """A file that is on its way to the patch goes on from there. Any other edit is undone."""
+    if not files:
+        raise ValueError("the patch names no file")
+    actions: list[Action] = []
+    stray = dict.fromkeys(edited)
+    for file in files:
+        read = tree.original if file.path in edited else tree.workspace.read
+        text = "" if file.is_added_file else read(file.path).decode()
+        edits, done = _edit(file, text), 0
+        present = tree.present(file.path) if file.path in edited else None
+        for count, edit in enumerate(edits, 1):
+            if isinstance(edit, Create | Replace):
+                text = edit.content if isinstance(edit, Create) else text.replace(edit.old, edit.new)
+                done = count if text.encode() == present else done
+        if done:
+            del stray[file.path]
+        actions += edits[done:]
+    return [Bash(tree.undoing(list(stray))), *actions] if stray else actions
+
+
+def _edit(file: Any, text: str) -> list[Action]:
     """Raises ValueError for a change that the editor cannot make."""
     if not file or file.is_rename or file.is_removed_file or "\n\\ No newline" in str(file):
         raise ValueError(file.path)
     if file.is_added_file:
         return [Create(file.path, "".join(line.value for line in file[0].target_lines()))]
-    text = workspace.read(file.path).decode()
     actions: list[Action] = []
     for hunk in file:
         old, new = _shortest_unique(hunk, text)

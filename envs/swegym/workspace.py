@@ -30,6 +30,7 @@ git -c core.compression=0 add -A
 export GIT_AUTHOR_DATE=2000-01-01T00:00:00Z GIT_COMMITTER_DATE=2000-01-01T00:00:00Z
 git commit -q --allow-empty -m Start
 [ -z "$tag" ] || git tag "$tag"
+git rev-parse HEAD
 """
 _READ = '[ -f "$1" ] || { echo "No such file."; exit 1; }; head -c "$2" -- "$1"'
 _WRITE = """
@@ -75,8 +76,9 @@ class Workspace(ABC):
             raise WorkspaceError(result.text[-1000:] or f"Exit status {result.status}.")
         return result.output
 
-    def forget_history(self) -> None:
-        self.chore(_ONE_COMMIT)
+    def forget_history(self) -> str:
+        """Returns the one commit that is left."""
+        return self.chore(_ONE_COMMIT).split()[-1].decode()
 
     def read(self, path: str) -> bytes:
         content = self.chore(_READ, path, str(MAX_FILE_BYTES + 1))

@@ -12,6 +12,7 @@ from envs.base import Env, Info, Split, StepResult, split_of
 from envs.cache import cache_folder
 from envs.errors import UserError
 from envs.extras import import_extra
+from envs.textworld.expert import Expert
 from envs.textworld.folder import FolderGames
 from envs.textworld.generator import Custom, GeneratedGames, Rewards, Simple
 from envs.textworld.session import Session
@@ -75,6 +76,7 @@ class TextWorld(Env):
             )
             self._games.game("train", 0)  # a level that cannot be made fails now
         self._session: Session | None = None
+        self._expert: Expert | None = None
 
     def task_count(self, split: Split) -> int:
         return self._games.counts[split]
@@ -101,12 +103,13 @@ class TextWorld(Env):
         info = {"success": session.won}
         return session.observation, _progress(session) - before, session.won or session.lost, False, info
 
-    def expert(self) -> str:
-        """The first command of the game's walkthrough that has not been played in its turn."""
-        return self._current().next_in_walkthrough
+    def expert(self) -> str | None:
+        """The walkthrough's next command, or that of a way back; None if it finds no way to win."""
+        self._expert = self._expert or Expert(self._current())
+        return self._expert.advice()
 
     def close(self) -> None:
-        self._session = None  # Jericho frees an interpreter with its last reference
+        self._session = self._expert = None  # Jericho frees an interpreter with its last reference
 
     def _current(self) -> Session:
         if self._session is None:

@@ -2,6 +2,9 @@
 
 import re
 import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 from envs.extras import import_extra
 from envs.textworld.commands import Refused, Vocabulary
@@ -20,12 +23,8 @@ class Session:
         self.score, self.won, self.lost = 0, False, False
         self._vocabulary = Vocabulary(game.templates, game.names)
         self._room = self._inventory = ""
-        self._followed = 0
-        jericho = import_extra("jericho", "textworld")
-        # Jericho warns that it cannot find the score, which the game itself reports.
-        with warnings.catch_warnings(action="ignore", category=jericho.UnsupportedGameWarning):
-            # One for each play: an interpreter that is reused keeps every game it has loaded.
-            self._interpreter = jericho.FrotzEnv(str(game.story), seed=1)
+        self.commands: list[str] = []  # those that reached the game
+        self._interpreter = _interpreter(game)
         self._feedback = self._read(self._interpreter.reset()[0])
         for report in ("inventory", "score"):  # the game then prints these after every move
             self._read(self._interpreter.step(f"tw-extra-infos {report}")[0])
@@ -36,10 +35,6 @@ class Session:
         inventory = "" if self._inventory in self._feedback else self._inventory
         return "\n".join(filter(None, [room, self._feedback, inventory]))
 
-    @property
-    def next_in_walkthrough(self) -> str:
-        return (*self.game.walkthrough, "look")[self._followed]
-
     def play(self, reply: str) -> None:
         if self.won or self.lost:  # the game is asking whether to restart or quit
             return
@@ -49,8 +44,23 @@ class Session:
             self._feedback = str(refusal)
             return
         self._feedback = self._read(self._interpreter.step(command)[0])
-        if command == self.next_in_walkthrough.lower():
-            self._followed = min(self._followed + 1, len(self.game.walkthrough))
+        self.commands.append(command)
+
+    def would_win(self, replies: Sequence[str]) -> bool:
+        """This play stays as it is."""
+        self._copy.set_state(self._interpreter.get_state())
+        for reply in replies:
+            try:
+                output = self._copy.step(self._vocabulary.command(reply))[0]
+            except Refused:
+                return False
+            if WON in output or LOST in output:
+                return WON in output
+        return False
+
+    @cached_property
+    def _copy(self) -> Any:
+        return _interpreter(self.game)
 
     def _read(self, output: str) -> str:
         """Take note of the state, and return the text that is meant for the player."""
@@ -64,3 +74,11 @@ class Session:
         text = "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
         self._room = [self._room, *ROOM.findall(text)][-1]
         return text
+
+
+def _interpreter(game: Game) -> Any:
+    """One for each play: an interpreter that is reused keeps every game it has loaded."""
+    jericho = import_extra("jericho", "textworld")
+    # Jericho warns that it cannot find the score, which the game itself reports.
+    with warnings.catch_warnings(action="ignore", category=jericho.UnsupportedGameWarning):
+        return jericho.FrotzEnv(str(game.story), seed=1)

@@ -29,10 +29,19 @@ class Dice(gem.Env):
         return self.shown
 
 
+class Musing(Dice):
+    def step(self, action):
+        return "next", 0.0, False, False, self.throw()
+
+    def expert(self):
+        return str(random.random())
+
+
 class Picture(Dice):
     def reset(self, seed=None):
         return {"problem": "", "images": []}, {}
 
 
 gem.register("test:Dice", Dice)
+gem.register("test:Musing", Musing)
 gem.register("test:Picture", Picture)

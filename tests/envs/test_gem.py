@@ -81,6 +81,11 @@ def test_the_prefix_and_the_suffix_surround_each_observation():
     assert env.step("")[0] == f"dice\nnext\n{env.expert()}"
 
 
+def test_an_expert_that_draws_leaves_the_games_draws_alone():
+    env = GEM("test:Musing", module=GAMES)
+    assert run(env, 0, lambda turn: env.expert(), 3) == run(env, 0, lambda turn: "", 3)
+
+
 def test_partial_credit_at_the_turn_limit_is_no_success():
     env = GEM(GUESS, env_args={"max_turns": 1})
     env.reset(seed=0)

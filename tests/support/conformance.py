@@ -88,6 +88,19 @@ class Conformance:
             _, steps, info = self.solve(env, seed)
             assert steps[-1][2] and info["success"], f"seed {seed}"
 
+    @pytest.mark.guard
+    def test_asking_the_expert_changes_nothing(self, env):
+        """As DAgger does: it asks before every step, and plays the policy's reply."""
+        moves = []
+
+        def stray(turn):
+            advice = self.expert(env)
+            moves.append(advice if turn % 2 and advice else "no such action")
+            return moves[-1]
+
+        asked = run(env, self.seeds[0], stray, 4)
+        assert asked[:2] == run(env, self.seeds[0], moves.__getitem__, 4)[:2]
+
     def test_idle_invalid_and_looping_play_earns_less_than_the_expert(self, env):
         """P28."""
         seed = self.seeds[0]

@@ -125,18 +125,18 @@ def test_the_expert_follows_a_stored_walkthrough_while_it_works(env, start):
 def test_the_expert_recovers_when_play_leaves_the_walkthrough(env, start):
     start(walkthrough=[*SOLUTION, MOVE])
     for command in ("go to cabinet 1", "open cabinet 1", "go to shelf 1", "take apple 1 from shelf 1"):
+        env.expert()
         env.step(command)
     assert finish(env) == ["move apple 1 to shelf 1", *SOLUTION[1:3], MOVE]
 
 
-def test_a_game_that_cannot_be_won_fails_the_expert(env, tmp_path, write_game, logic):
+def test_the_expert_gives_none_in_a_game_that_cannot_be_won(env, tmp_path, write_game, logic):
     path = write_game(tmp_path, "any", 1, COOL, **logic)
     path.write_text(
         path.read_text().replace("Cabinet_bar_1) (isCool ?o)", "Cabinet_bar_1) (holds agent1 ?o)")
     )
     env.reset(options={"game": path})
-    with pytest.raises(RuntimeError, match="no way to win"):
-        env.expert()
+    assert env.expert() is None
 
 
 @pytest.mark.parametrize("broken", [{"pddl_problem": "(define"}, {"grammar": "?"}], ids=str)

@@ -133,6 +133,18 @@ def test_the_expert_wins_after_random_actions(level, layout):
     assert {expert_wins_after(env, seed, 25 * seed) for seed in range(5)} - {None} == {True}
 
 
+@pytest.mark.parametrize("layout", ["words", "compact"])
+def test_the_expert_wins_after_its_advice_was_ignored(layout):
+    env = BabyAI("UnlockPickup", layout, max_steps=200)
+    actions = env.reset(seed=0)[1]["actions"]
+
+    def policy(turn):
+        advice = env.expert()
+        return actions[turn % 5] if turn < 20 and turn % 3 else advice
+
+    assert all(run(env, seed, policy, 200)[2]["success"] for seed in range(3))
+
+
 def test_the_expert_puts_a_thing_on_a_free_side_of_the_other():
     env = BabyAI("MoveTwoAcrossS8N9", "compact")
     assert run(env, 3, lambda turn: env.expert(), 100, split="test")[2]["success"]

@@ -1,5 +1,6 @@
 """Sokoban against a second, plainer implementation that works on the observation's text."""
 
+import random
 import subprocess
 import sys
 from collections import deque
@@ -45,6 +46,8 @@ def fewest_moves(grid):
             if after not in distances:
                 distances[after] = distances[here] + 1
                 frontier.append(after)
+        if not frontier:
+            return None
     return distances[here]
 
 
@@ -83,6 +86,23 @@ def test_the_expert_takes_a_shortest_path_within_the_limit(seed, level, per_turn
     assert moves <= max_solution
     assert (total, turns) == (pytest.approx(10 + boxes - 0.1 * moves), -(-moves // per_turn))
     assert flags == (True, False, True)
+
+
+def test_after_ignored_advice_the_expert_takes_a_shortest_path_or_says_that_there_is_none():
+    stuck = set()
+    for seed in range(40):
+        env, draws = Sokoban(5, max_actions_per_turn=2, max_actions=60), random.Random(seed)
+        env.reset(seed=seed)
+        for move in draws.choices(list(DIRECTIONS), k=12):
+            env.expert()
+            observation, _, solved, _, _ = env.step(move)
+        if not solved:
+            stuck.add((moves := fewest_moves(grid_of(observation))) is None)
+            if moves is None:
+                assert env.expert() is None
+            else:
+                assert run(env, env.expert)[1:] == (-(-moves // 2), (True, False, True))
+    assert stuck == {True, False}
 
 
 @pytest.mark.parametrize(("size", "boxes"), [((3, 9), 1), (8, 2), (10, 4), (30, 3)])

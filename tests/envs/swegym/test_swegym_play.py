@@ -180,6 +180,48 @@ def test_the_expert_fits_the_patch_into_its_steps(start, make_row, play_expert, 
     assert info["success"]
 
 
+BREAK = "create calc/__init__.py\nraise ValueError"
+
+
+@pytest.mark.parametrize(
+    ("moves", "steps", "verbs"),
+    [
+        (["replace calc/core.py\n<old>a - b</old>\n<new>a * b</new>", BREAK], 9, "bash view replace submit"),
+        (["bash sed -i s/-/+/ calc/core.py"], 9, "submit"),
+        pytest.param([BREAK, "bash git commit -qam oops"], 4, "bash submit", marks=pytest.mark.slow),
+        pytest.param(
+            ["bash rm calc/core.py; touch calc/new.py"],
+            9,
+            "bash view replace submit",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+@pytest.mark.guard
+def test_the_expert_goes_on_from_the_agents_own_edits(start, play_expert, moves, steps, verbs):
+    env = start(max_steps=steps)
+    for move in moves:
+        env.expert()
+        env.step(move)
+    actions, _, info = play_expert(env)
+    assert [action.split()[0] for action in actions] == verbs.split() and info["success"]
+
+
+def test_the_expert_gives_none_where_the_start_is_lost(start):
+    env = start()
+    env.step("bash rm -rf .git calc/core.py")
+    assert env.expert() is None
+
+
+@pytest.mark.guard
+def test_the_expert_applies_a_patch_only_once(start, make_row):
+    patch = "--- a/calc/old.py\n+++ /dev/null\n@@ -1 +0,0 @@\n-x = 'it'\n"
+    env = start(make_row(files={"calc/old.py": "x = 'it'\n"}, patch=patch))
+    env.step(env.expert())
+    env.step("bash ls")
+    assert env.expert() == "submit"
+
+
 def test_the_expert_edits_the_right_one_of_two_equal_blocks(start, make_row):
     block = "".join(f"x = {n}\n" for n in range(9))
     fixed = block + block.replace("x = 4", "x = -4")

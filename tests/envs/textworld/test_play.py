@@ -1,3 +1,4 @@
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -139,6 +140,36 @@ def test_no_mixture_of_the_games_words_moves_two_things(larder_env, commands):
 def test_the_expert_waits_out_a_wasted_turn(larder):
     play(larder, "Take apple.", "look")
     assert larder.expert() == "put apple on table"
+
+
+@pytest.mark.parametrize(
+    ("commands", "advice"),
+    [
+        (["get apple"], "put apple on table"),
+        (["take apple", "drop apple"], "take apple"),
+        (["take coin", "take apple", "put coin on table"], "put apple on table"),
+    ],
+)
+def test_the_expert_goes_by_the_state_and_not_by_what_was_typed(larder, commands, advice):
+    for command in commands:
+        larder.expert()
+        larder.step(command)
+    assert larder.expert() == advice
+
+
+@pytest.mark.guard
+def test_the_expert_finds_the_way_back_from_another_room(make_env):
+    env, rooms = make_env(), set()
+    for seed, first in itertools.product(range(2), ("go north", "go south", "go east", "go west")):
+
+        def policy(turn, first=first):
+            advice = env.expert()
+            return advice if turn else first
+
+        _, steps, info = run(env, seed, policy, 7)
+        rooms.add((seed, steps[0][0].splitlines()[0]))
+        assert info["success"], (seed, first)
+    assert len(rooms) == 4
 
 
 def test_step_needs_a_reset(make_env):
