@@ -18,6 +18,7 @@ from datamodules.workers.pool import EnvPool
 from envs.base import Info, Split
 from envs.errors import UserError
 from envs.messages import Observation, Tool
+from recipe.analysis.repetition import repeats_history
 
 SECONDS_A_PART = 3.0  # a slow environment gets fewer tasks, but never fewer than two
 EPISODES, RESETS = 20, 100
@@ -57,6 +58,9 @@ class Findings:
     def ok(self, text: str) -> None:
         self.say(f"  ok       {text}")
 
+    def note(self, text: str) -> None:
+        self.say(f"  {text}")
+
     def warn(self, text: str) -> None:
         self.say(f"  warning  {text}")
 
@@ -93,6 +97,8 @@ class Probe:
     findings: Findings
     split: Split = "train"
     needs_expert: bool = False
+    is_paid_elsewhere: bool = False  # by what only `fit` and `--play` call
+    solved: list[Played] = field(default_factory=list)  # the expert's episodes, once it has been examined
 
     def __post_init__(self) -> None:
         self.rules = replace(self.rules, may_replay=False)  # a replay would hide a fault that comes and goes
@@ -109,6 +115,9 @@ class Probe:
         shown = game.conversation.instructions, str(opening), opening.tools
         return Played(game.task.seed, game.episode, *shown, first_info, _info(game))
 
+    def replay(self, index: int, played: Played) -> Played:
+        return self.play(index, Scripted(*(turn.action for turn in played.episode.turns)))
+
     def examine(self) -> list[Episode]:
         """Returns episodes to measure: the expert's, or else idle ones."""
         if not self._resets():
@@ -123,7 +132,9 @@ class Probe:
             solved = []
         if not self.findings.faults:
             self._lacks_success(solved or idle)
+        self.solved = solved
         self._repeats(solved or idle)
+        self._history(idle, solved)
         self._rewards(idle, solved)
         self._variation(idle + solved)
         return [played.episode for played in solved or idle]
@@ -183,19 +194,35 @@ class Probe:
     def _repeats(self, first: list[Played]) -> None:
         """In the opposite order, so that state which outlives a reset shows too."""
         for index in reversed(range(min(3, len(first)))):
-            again = self.play(index, Scripted(*(turn.action for turn in first[index].episode.turns)))
+            again = self.replay(index, first[index])
             if (again.episode.task, again.opening) != (first[index].episode.task, first[index].opening):
                 self.findings.fault(
                     f"It is not deterministic: reset(seed={again.seed}) gave two different tasks."
                 )
                 return
-            if again.story != first[index].story:
+            if again.story != first[index].story and not self._differs_by_asking(index, again):
                 self.findings.warn(
                     f"It is not deterministic: the same actions from seed {again.seed} went two ways, so no "
                     "run can be repeated. Draw from a generator that reset() seeds."
                 )
                 return
         self.findings.ok("The same seed and actions give the same episode.")
+
+    def _differs_by_asking(self, index: int, unasked: Played) -> bool:
+        """An expert that changes the episode is no chance, and is named elsewhere."""
+        return (
+            bool(self.solved)
+            and self.play(index, Expert()).story == self.solved[index].story
+            and self.replay(index, unasked).story == unasked.story
+        )
+
+    def _history(self, idle: list[Played], solved: list[Played]) -> None:
+        episodes = ([played.episode for played in side] for side in (idle, solved))
+        if self.rules.chat.history_turns != 0 and repeats_history(*episodes):
+            self.findings.warn(
+                "Each observation repeats the whole history, and the prompt keeps the earlier ones too, so "
+                "it grows with the square of the turns. Set data.history_turns=0, or return only what is new."
+            )
 
     def _rewards(self, idle: list[Played], solved: list[Played]) -> None:
         episodes = [played.episode for played in idle + solved]
@@ -212,9 +239,9 @@ class Probe:
                 sum(p.episode.total_reward for p in side[: len(solved)]) for side in (solved, idle)
             )
             if idler >= expert:
-                self.findings.fault(
+                (self.findings.warn if self.is_paid_elsewhere else self.findings.fault)(
                     f"Doing nothing earns {idler / len(solved):g} an episode and the expert "
-                    f"{expert / len(solved):g}, so the reward cannot teach the task."
+                    f"{expert / len(solved):g}, so the environment's reward cannot teach the task."
                 )
 
     def _variation(self, attempts: list[Played]) -> None:

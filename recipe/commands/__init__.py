@@ -5,7 +5,7 @@ SUMMARIES = {
     "fit": "Trains: SFT, then RL.",
     "validate": "Plays the validation split, with a checkpoint or with the untrained model.",
     "test": "Plays the test split or another, likewise, and gives results for each task.",
-    "check": "Tries the config, the environment and the chat template, and estimates memory.",
+    "check": "Tries the config, environment and template. With --play=N, says if RL can work, and its time.",
     "play": "Shows episodes, played by the model, by the expert or by you.",
     "compare": "Plays two runs or checkpoints on the same test tasks, and gives their paired difference.",
     "credit": "Sets any estimator's credit beside what playing on from each turn earns.",

@@ -1,5 +1,6 @@
-"""`check`: all that can be known of a run without its weights."""
+"""`check`: all that can be known of a run before it starts. Only `--play` loads weights."""
 
+import math
 import statistics
 import warnings
 from collections.abc import Iterator
@@ -9,7 +10,9 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedConfig
 
+from datamodules.checks import require_positive
 from datamodules.episode import Episode, turns_of
+from datamodules.hooks import Hooks
 from datamodules.playing.rules import Rules
 from datamodules.tasks.held_out import guard_rows
 from envs.errors import UserError, printable
@@ -17,24 +20,37 @@ from modules import VLLMSampler, VLLMServerSampler
 from modules.memory.estimate import CUDA_CONTEXT_GIB, GIB, estimate_memory
 from modules.model.architecture import path_of
 from modules.model.suitability import positions_of
+from recipe.analysis.detours import try_detours
+from recipe.analysis.duration import Course, describe_duration, in_words
+from recipe.analysis.outlook import Outlook
 from recipe.analysis.probe import IDLE_ACTION, Findings, Probe, compare_splits
 from recipe.build import Setup, plain_trainer
+from recipe.commands.rehearsal import Rehearsal, course_of, rehearse
 from recipe.config.idle_options import warn_of_idle_options
 
 TRAINED = "⟦{}⟧"
 
 
-def check(setup: Setup) -> None:
-    """Tries the config, the environment and the chat template, and estimates memory."""
+def check(setup: Setup, play: int | None = None) -> None:
+    """Tries the config, the environment and the chat template, and estimates memory.
+
+    Args:
+        play: Also loads the model and plays this many training episodes, to say whether RL has anything to
+            learn from, and how long the run will take.
+    """
+    require_positive("check", play=play)
+    if play and not setup.data.options.env:
+        raise UserError("`check --play` needs something to play. Set data.env.")
     warn_of_idle_options(setup.config, setup.agent, setup.data.playground)
     setup.phases.check(plain_trainer(setup), setup.config.model.anneal_lr)
     data, rules, findings = setup.data, setup.rules, Findings(_say)
     config = setup.agent.blueprint.check()
     data.playground.train_pool.traits()
+    course = course_of(setup)
     episodes: list[Episode] = []
     with _as_fault(findings):
         if data.options.env:
-            episodes = _environment(setup, findings)
+            episodes = _environment(setup, course, findings)
     with _as_fault(findings):
         episodes = _demonstrations(setup, findings) or episodes
     if shown := next((episode for episode in episodes if episode.turns), None):
@@ -45,11 +61,18 @@ def check(setup: Setup) -> None:
         _lengths(episodes, rules, config, findings)
     _say("\nModel")
     (findings.warn if path_of(config)[0] == "plain" else findings.ok)(setup.agent.blueprint.describe())
-    _say("\nGPU memory, estimated")
-    _memory(setup, findings)
+    if _teacher_is_sound(setup, findings):
+        _say("\nGPU memory, estimated")
+        _memory(setup, findings)
+    advice = None
+    if play and findings.faults:
+        _say("\nThe model is not played until the faults are mended.")
+    elif play:
+        with _as_fault(findings):
+            advice = _play(setup, course, play, findings)
     if findings.faults:
         raise UserError("\n".join(["`check` found faults:", *(f"- {fault}" for fault in findings.faults)]))
-    _say("\nNo faults found.")
+    _say(f"\nNext: {advice}" if advice else "\nNo faults found.")
 
 
 def marked_prompt(episode: Episode, rules: Rules) -> str:
@@ -64,7 +87,7 @@ def marked_prompt(episode: Episode, rules: Rules) -> str:
     return text
 
 
-def _environment(setup: Setup, findings: Findings) -> list[Episode]:
+def _environment(setup: Setup, course: Course, findings: Findings) -> list[Episode]:
     data, traits = setup.data, setup.data.playground.train_pool.traits()
     needs_expert = bool(setup.config.phases.sft_epochs) and isinstance(data.options.demos, int)
     _say(f"Environment: {traits.name}")
@@ -74,11 +97,17 @@ def _environment(setup: Setup, findings: Findings) -> list[Episode]:
     # fault.
     with _as_warnings(findings):
         rules = replace(setup.rules, guard=guard_rows(traits, data.playground.val_pool.traits()))
-    training = Probe(data.playground.train_pool, rules, findings, "train", needs_expert)
-    held_out = Probe(data.playground.val_pool, rules, findings, "val")
+    is_paid = any(map(Hooks(plain_trainer(setup)).are_set_for, ("on_episodes_played", "on_rollout_scored")))
+    training = Probe(data.playground.train_pool, rules, findings, "train", needs_expert, is_paid)
+    held_out = Probe(data.playground.val_pool, rules, findings, "val", is_paid_elsewhere=is_paid)
     for function in (tool["function"] for tool in traits.tools):
         findings.ok(f"Tool {function['name']}({', '.join(function['parameters'].get('properties', ()))})")
     episodes = training.examine()
+    has_dagger, teacher = "dagger" in course.phases, data.playground.teacher
+    try_detours(training, teaches=has_dagger and teacher.kind == "expert")
+    with _as_fault(findings):
+        if has_dagger:
+            teacher.check(traits)
     with _as_fault(findings):
         if data.playground.val_pool is not data.playground.train_pool:
             _say(f"\nHeld-out environment: {data.playground.val_pool.traits().name}")
@@ -136,6 +165,50 @@ def _lengths(episodes: list[Episode], rules: Rules, config: PreTrainedConfig, fi
         )
 
 
+def _teacher_is_sound(setup: Setup, findings: Findings) -> bool:
+    faults = len(findings.faults)
+    if plan := setup.agent.teacher_plan:
+        with _as_fault(findings), _as_warnings(findings):
+            plan.check(setup.data.options.max_context_tokens)
+            findings.ok(f"model.teacher={setup.agent.options.teacher} has the policy's tokenizer.")
+    return len(findings.faults) == faults
+
+
+def _play(setup: Setup, course: Course, count: int, findings: Findings) -> str:
+    """Returns what to do next."""
+    config, checkpoint = setup.config, setup.config.checkpoint
+    model = checkpoint.path if checkpoint else config.model.adapter or config.model.base_model
+    _say(f"\nPlay: {model}, on training tasks at temperature {config.data.temperature:g}")
+    setup.data.playground.close()
+    rehearsal = rehearse(config, course, count)
+    row = rehearsal.row
+    taught = row.get("kl/teacher"), not row.get("policy/nothing_to_learn", 1) and not config.model.teacher
+    outlook = Outlook(rehearsal.episodes["rl"], setup.rules, course.phases, course.first_epoch, *taught)
+    for line in [*outlook.figures(), describe_duration(course, rehearsal.pace)]:
+        findings.note(line)
+    for line in _limits_of_the_estimate(setup, course, rehearsal) if course.phases else ():
+        findings.note(line)
+    is_fault, advice = outlook.advice()
+    if is_fault:
+        findings.fault(advice)
+    return advice
+
+
+def _limits_of_the_estimate(setup: Setup, course: Course, rehearsal: Rehearsal) -> Iterator[str]:
+    data, trainer, pace = course.data, plain_trainer(setup), rehearsal.pace
+    total = course.total(pace.stretched(rehearsal.stretch))
+    if not math.isclose(total, course.total(pace), rel_tol=0.2):
+        yield f"If SFT makes episodes as long as the demonstrations, it takes about {in_words(total)}."
+    if len(rehearsal.episodes["rl"]) < (whole := min(data.episodes_in_play, data.episodes_per_epoch)):
+        yield f"The run plays more episodes at once, which is quicker: --play={whole} times that."
+    if "dagger" in course.phases and data.teacher != "expert":
+        yield "data.teacher was not asked, so its time comes on top."
+    if trainer.world_size > 1:
+        yield f"That is on one device, and the run has {trainer.world_size}."
+    if trainer.max_steps >= 0 or trainer.early_stopping_callback:
+        yield "trainer.max_steps or EarlyStopping may end it sooner."
+
+
 def _memory(setup: Setup, findings: Findings) -> None:
     agent, data, on_gpu = setup.agent, setup.data, setup.config.device.type == "cuda"
     # As large as float16, and known without a card.
@@ -146,13 +219,14 @@ def _memory(setup: Setup, findings: Findings) -> None:
         agent.blueprint.config, options, agent.has_critic, *sizes, torch.device("cuda"), card
     )
     resident, rollout, update = (parts.base + parts.adapters) / GIB, parts.rollout / GIB, parts.update / GIB
+    teacher = f"teacher {parts.teacher / GIB:.1f}, " * bool(parts.teacher)
     if isinstance(agent.sampler, VLLMSampler | VLLMServerSampler):
         rollout = getattr(agent.sampler, "gpu_memory_utilization", 0) * (card or 0)
-    peak = resident + max(rollout, update) + CUDA_CONTEXT_GIB
+    peak = resident + parts.teacher / GIB + max(rollout, update) + CUDA_CONTEXT_GIB
     text = (
         f"{peak:.1f} GiB at the peak: base {parts.base / GIB:.1f}, adapters and optimisers "
-        f"{parts.adapters / GIB:.1f}, the larger of rollout {rollout:.1f} and update {update:.1f}, and "
-        f"{CUDA_CONTEXT_GIB} for CUDA."
+        f"{parts.adapters / GIB:.1f}, {teacher}the larger of rollout {rollout:.1f} and update {update:.1f}, "
+        f"and {CUDA_CONTEXT_GIB} for CUDA."
     )
     if "auto" in (agent.options.activation_checkpointing, agent.options.micro_batch_tokens):
         text += " The update takes more where more is free."

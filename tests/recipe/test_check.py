@@ -10,7 +10,7 @@ import torch
 from modules.memory.estimate import estimate_memory
 from recipe.cli import main
 from tests.support.models import make_agent
-from tests.support.runs import ROOT, mixture, small_run, small_run_args
+from tests.support.runs import ROOT, mixture, slow, small_run, small_run_args
 
 
 @pytest.fixture
@@ -139,3 +139,66 @@ def test_it_runs_a_models_own_code_when_fit_would(check, tiny_model, tmp_path_fa
 def test_it_refuses_the_trainer_options_that_fit_would(check, options):
     status, _, err = check("Sound", options)
     assert status == 2 and next(iter(options)) in err
+
+
+DAGGER = {"phases.dagger_epochs": 1}
+
+
+@pytest.mark.parametrize(
+    ("env", "flaw"),
+    [
+        ("PlansByTurn", "after an idle move it fails in 4 of 4"),
+        pytest.param("RaisesOffItsPath", "after an idle move, .*IndexError", marks=pytest.mark.guard),
+        pytest.param("SharesItsDraws", r"asking expert\(\) changes the episode", marks=pytest.mark.guard),
+        slow("AssumesItIsObeyed", "not from a fixed plan"),
+    ],
+)
+def test_an_expert_that_fails_off_its_path_is_a_fault_in_dagger(check, env, flaw):
+    status, out, err = check(env, DAGGER)
+    assert status == 2 and re.search(f"cannot teach DAgger: .*{flaw}", err) and "warning" not in out
+
+
+@pytest.mark.guard
+@pytest.mark.parametrize(
+    ("env", "options", "line"),
+    [
+        ("Locks", DAGGER, "ok .*goes on to win 12 of 12"),
+        (
+            "SilentOffItsPath",
+            DAGGER | {"data.env_workers": 1},
+            "warning .*None where a win is still possible",
+        ),
+        ("PlansByTurn", {}, "ok .*would not do for DAgger"),
+        ("Sound", DAGGER | {"data.env": "examples.vault.Vault", "data.env_workers": 0}, "No way to win the"),
+        (
+            "Sound",
+            DAGGER | {"data.env": "envs.Sokoban", "data.max_context_tokens": 1024},
+            "ok .*goes on to win",
+        ),
+    ],
+)
+def test_an_expert_is_not_blamed_for_more_than_it_spoils(check, env, options, line):
+    status, out, _ = check(env, options)
+    assert status == 0 and re.search(line, out) and "repeats the whole history" not in out
+
+
+@pytest.mark.guard
+def test_dagger_needs_a_teacher(check):
+    status, _, err = check("NoExpert", DAGGER | {"phases.sft_epochs": 0})
+    assert status == 2 and "no expert() to teach DAgger" in err
+
+
+@pytest.mark.parametrize(
+    ("env", "history", "warns"), [("Retells", None, True), ("Retells", 0, False), ("HasAHeader", None, False)]
+)
+def test_observations_that_repeat_the_history_are_noticed(check, env, history, warns):
+    status, out, _ = check(env, {"data.history_turns": history, "data.max_context_tokens": 1000})
+    assert status == 0 and bool(re.search("warning .*whole history.*data.history_turns=0", out)) == warns
+
+
+@pytest.mark.guard
+def test_a_models_teacher_is_checked_and_counted(check, tiny_model):
+    status, out, _ = check("Sound", {"model.teacher": tiny_model})
+    assert status == 0 and re.search(r"GiB at the peak.*teacher \d", out)
+    status, _, err = check("Sound", {"model.teacher": "builtin-tiny"})
+    assert status == 2 and "another tokenizer" in err
