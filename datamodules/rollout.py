@@ -191,6 +191,7 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
             "next_task": self._next_task,
             "has_met_tools": self.playground.rules.chat.has_met_tools,
             "strategy": {type(self._strategy).__qualname__: self._strategy.state_dict()},
+            "ledger": self.playground.teacher.ledger.state_dict(),
             "lessons": self._aggregate.state_dict() if self._aggregate.episodes else None,
         }
 
@@ -202,6 +203,8 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         if self._trainer.state.fn != "fit":
             return
         self._next_task = state_dict.get("next_task")
+        if ledger := state_dict.get("ledger"):
+            playground.teacher.ledger.load_state_dict(ledger)
         if lessons := state_dict.get("lessons"):
             self._aggregate.load_state_dict(lessons)
         if state := state_dict.get("strategy", {}).get(type(self._strategy).__qualname__):

@@ -38,5 +38,5 @@ class Schedule:
             return "sft" if epoch < self.sft_epochs else "dagger"
         return "critic_warmup" if epoch < self.first_rl_epoch else "rl"
 
-    def reaches_rl(self, max_epochs: int | None) -> bool:
-        return not 0 < (max_epochs or 0) <= self.first_rl_epoch
+    def last_phase(self, max_epochs: int | None) -> Phase:
+        return self.phase_at(max_epochs - 1) if max_epochs and max_epochs > 0 else "rl"

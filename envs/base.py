@@ -81,6 +81,7 @@ class Traits:
     notices: tuple[str, ...] = ()  # what the user should hear once, before a run
     splits_by_content: bool = False
     rows: "TaskIndex | None" = None  # where its tasks are those of a file; it then has `guesses` too
+    without_expert: tuple[str, ...] = ()  # the members of a mixture that training plays, and that have none
     members: dict[str, "Traits"] = field(default_factory=dict)  # of a mixture
     choose: Callable[[Split, int], tuple[str, int]] | None = (
         None  # a mixture's member for a seed, and its own

@@ -35,7 +35,12 @@ class Hosted:
         self.model, self._url = model, url.rstrip("/").removesuffix("/chat/completions")
         given = {"temperature": temperature, "stop": stop or None}
         self._usual: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        self._has_answered = False
+        self._given, self._has_answered = dict(self._usual), False
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that may make its answers differ from another's."""
+        return [type(self).__qualname__, self._url, self.model, self._given]
 
     def connect(self) -> None:
         """A wrong URL or key shows now, at no cost."""

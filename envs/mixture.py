@@ -87,7 +87,13 @@ class Mixture(Env):
 
     def _more_traits(self) -> dict[str, Any]:
         choose = partial(_choose, self._weights)
-        return {"notices": self._notices, "tools": self._tools, "members": self._traits, "choose": choose}
+        return {
+            "notices": self._notices,
+            "tools": self._tools,
+            "members": self._traits,
+            "choose": choose,
+            "without_expert": tuple(self._without_expert),
+        }
 
 
 def _choose(weights: dict[str, float], split: Split, seed: int) -> tuple[str, int]:

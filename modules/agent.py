@@ -33,7 +33,7 @@ from modules.options import AgentOptions
 from modules.samplers import LocalSampler, PolicySampler, SamplerSetup
 from modules.saved_state import SavedState
 from modules.scoring.scorer import Scorer
-from modules.teacher import TeacherPlan
+from modules.teacher import TEACHER_TOKENS, TeacherPlan
 from modules.training import checkpoints
 from modules.training.amendments import AdvantagesSeen, Amendments
 from modules.training.learner import Learner
@@ -344,8 +344,14 @@ class Agent(FixedOptions, LightningModule):
             sizing.scorer, self.critic, self.algorithm, self.metrics, stepper.backward, self.ranks
         )
         if teacher:
-            self.learner.teacher = Scorer(teacher[0], sizing.scorer.micro_batch_tokens), teacher[1]
-        self._saved = SavedState(options.base_model, blueprint, backbone, self.critic, stepper.scaler, sizing)
+            budget = options.micro_batch_tokens
+            self.learner.teacher = (
+                Scorer(teacher[0], TEACHER_TOKENS if budget == "auto" else budget),
+                teacher[1],
+            )
+        self._saved = SavedState(
+            options.base_model, blueprint, backbone, self.critic, stepper.scaler, sizing, options.teacher
+        )
 
     def configure_optimizers(self) -> list[Optimizer]:
         options = self.options

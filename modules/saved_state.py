@@ -22,6 +22,7 @@ class SavedState:
     critic: Critic | None
     scaler: torch.amp.GradScaler
     sizing: Sizing
+    teacher: str | None
 
     def weights(self) -> dict[str, Tensor]:
         """The adapters and the value head; never the base."""
@@ -42,6 +43,7 @@ class SavedState:
             "policy_version": self.backbone.policy_version,
             "grad_scaler": self.scaler.state_dict(),
             "free_gib": self.sizing.free_gib,
+            "teacher": self.teacher,
             **checkpoints.random_state(),
         }
 
@@ -56,7 +58,7 @@ class SavedState:
         self.backbone.policy_version = checkpoint.get("policy_version", 0)
         if checkpoint["grad_scaler"]:
             self.scaler.load_state_dict(checkpoint["grad_scaler"])
-        if resuming:
+        if resuming and checkpoint.get("teacher") == self.teacher:  # or other memory is free
             self.sizing.resume(checkpoint.get("free_gib"))
         checkpoints.restore_random_state(checkpoint)
 

@@ -17,6 +17,8 @@ from modules.model.backbone import POLICY, TEACHER, Backbone
 from modules.model.suitability import warn_of_long_context
 from modules.options import AgentOptions
 
+TEACHER_TOKENS = 2048  # in a pass, unless the user gives a number. It keeps no activations
+
 
 class TeacherPlan:
     """What `model.teacher` names, before any weights load."""
@@ -50,9 +52,9 @@ class TeacherPlan:
 
     def check(self, context_tokens: int) -> None:
         """It scores the policy's token ids, so each must mean the same to it."""
-        own = self._student.tokenizer
+        own, blueprint = self._student.tokenizer, self.blueprint
         with self._named():
-            tokenizer, config = self.blueprint.tokenizer, self.blueprint.check()
+            tokenizer, config = blueprint.tokenizer, blueprint.check()
         if tokenizer.get_vocab() != own.get_vocab():
             raise UserError(
                 f"model.teacher={self._name} has another tokenizer than model.base_model="

@@ -42,7 +42,7 @@ class Teacher:
         """Before SFT, so that a missing teacher costs no hours."""
         if isinstance(self.source, Hosted):
             self.source.connect()
-        elif lacking := [one.name for _, one in traits.leaves() if not one.expert]:
+        elif lacking := traits.without_expert or [traits.name] * (not traits.expert):
             raise UserError(
                 f"{lacking[0]} has no expert() to teach DAgger. Make data.teacher an envs.Hosted, or set "
                 "phases.dagger_epochs=0."
@@ -78,8 +78,11 @@ class Teacher:
             for number, turn in enumerate(episode.turns):
                 if isinstance(lesson := lessons.get((episode.group, number)), Turn):
                     turn.take_lesson(lesson)
-        if self.kind == "expert" and not any(turn.lesson for turn in turns_of(episodes)):
-            raise UserError("expert() gave no advice in any of the policy's states, so DAgger cannot learn.")
+        if not any(turn.lesson for turn in turns_of(episodes)):
+            cause = "expert() gave no advice" if self.kind == "expert" else "data.max_labels left no question"
+            raise UserError(
+                f"No turn of this DAgger epoch has a label: {next(iter(lessons.values()), cause)}."
+            )
 
     def _of_hosted(
         self, hosted: Hosted, questions: dict[Place, Question], ranks: Ranks, most: int
@@ -90,16 +93,15 @@ class Teacher:
         keys = {place: _key(hosted, observation) for place, observation in shown.items()}
         answers: dict[str, Any] = {}
         if ranks.index == 0:
-            known = self.ledger.answers
-            new = list({keys[place]: shown[place] for place in shown if keys[place] not in known}.items())
-            room = max(0, most - len(known))
-            if len(new) > room:
+            states = {keys[place]: shown[place] for place in shown}
+            afforded, known = self.ledger.afford(states, most), self.ledger.answers
+            if len(afforded) < len(states):
                 rank_zero_warn(
                     f"data.max_labels={self.max_labels} is spread over DAgger's epochs, and leaves some "
                     "turns without a label. Raise it, or lower data.episodes_per_epoch."
                 )
-            answers = self._ask(hosted, dict(new[:room]))
-            answers |= {key: known[key] for key in keys.values() if key in known}
+            faults = self._ask(hosted, {key: states[key] for key in afforded if key not in known})
+            answers = {key: faults.get(key) or known[key] for key in afforded}
         answers = ranks.exchange(answers)[0]
         return {place: answers.get(keys[place]) for place in questions}
 
@@ -156,15 +158,16 @@ def _lesson(question: Question, answer: str | Message | EnvFault, rules: Rules) 
     """Or why there is none."""
     if isinstance(answer, EnvFault):
         return str(answer)
-    if not isinstance(answer, str):
-        if answer.get("refusal") or answer.get("finish_reason") in ("length", "content_filter"):
-            return "Its reply was refused, filtered or cut short"
-        if not (str(answer.get("content") or "").strip() or answer.get("tool_calls")):
-            return "Its reply was empty"
+    if not isinstance(answer, str) and (
+        answer.get("refusal") or answer.get("finish_reason") in ("length", "content_filter")
+    ):
+        return "Its reply was refused, filtered or cut short"
     try:
         turn = question.exchange.otherwise(checked_answer(answer))
     except EnvFault as fault:
         return str(fault)
+    if not (turn.action.strip() or turn.tool_calls or turn.malformed):
+        return "Its reply was empty"
     if turn.malformed or not all(call["name"] for call in turn.tool_calls):
         return f"Its reply holds no action that can be read: {turn.reply:.200}"
     if len(turn.reply_ids) > rules.max_reply_tokens:  # the policy would learn a reply that it cannot finish
@@ -179,5 +182,5 @@ def _key(hosted: Hosted, observation: Observation) -> str:
         | {"tool_calls": [call["function"] for call in message.get("tool_calls", ())]}
         for message in observation.messages
     ]
-    asked = [hosted.model, messages, observation.tools, observation.tool_choice, observation.tool_name]
+    asked = [hosted.identity, messages, observation.tools, observation.tool_choice, observation.tool_name]
     return digest(json.dumps(asked, sort_keys=True)).hex()

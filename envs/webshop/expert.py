@@ -63,8 +63,8 @@ class Expert:
         return (query == self._query or is_close) and self._view.page_number == 1
 
     def _will_do(self, item: View) -> bool:
-        """One that another player opened, and that is not worth the way back."""
-        return not self._missing(item) and (bool(self._wish.options) or item.item in self._shortlist())
+        """Its second choice, which another player opened first, is not worth the way back."""
+        return bool(self._wish.options) and not self._missing(item) and item.item in self._shortlist()
 
     def _shortlist(self) -> list[str]:
         ranked = sorted(enumerate(self._listings), key=lambda pair: pair[0] + self._demotion(pair[1]))

@@ -32,7 +32,7 @@ class Phases(FixedOptions, Callback):
         if trainer.val_check_interval != 1.0 or isinstance(trainer.val_check_interval, int):
             raise UserError("Use trainer.check_val_every_n_epoch in place of trainer.val_check_interval.")
         schedule, last = self.options, trainer.max_epochs
-        if not schedule.reaches_rl(last) and last not in (schedule.sft_epochs, schedule.imitation_epochs):
+        if schedule.last_phase(last) != "rl" and last not in (schedule.sft_epochs, schedule.imitation_epochs):
             rank_zero_warn(
                 f"trainer.max_epochs={trainer.max_epochs} ends the run before any RL: it counts the "
                 f"{schedule.first_rl_epoch} epochs of SFT, DAgger and critic warm-up too."

@@ -112,7 +112,7 @@ class Progress(RolloutCallback, ProgressBar):
     def _run_time_left(self, trainer: Trainer, epoch: int) -> str:
         """From the latest phase's epochs. An SFT epoch's length says nothing about the later ones'."""
         last, timed = (trainer.max_epochs or 0) - 1, self._epoch_seconds
-        final = self._schedule.phase_at(last) if last >= 0 else "rl"
+        final = self._schedule.last_phase(trainer.max_epochs)
         recent = timed.get(final) or ([] if final in IMITATION else timed.get("critic_warmup", []))
         epochs_left, recent = last + 1 - epoch, recent[-10:]
         if not recent or epochs_left <= 0:

@@ -42,7 +42,7 @@ class StandardCallbacks(RolloutCallback):
                     f"trainer.callbacks: {type(callback).__name__} cannot work here: {REFUSED[kind]}."
                 )
         self.own, self._agent, self._validates = own, agent, bool(config.data.val_episodes)
-        self._is_only_sft = 0 < (config.max_epochs or 0) <= config.phases.sft_epochs
+        self._last_phase = config.phases.last_phase(config.max_epochs)
         self._monitors = [one for one in own if isinstance(one, EarlyStopping | ModelCheckpoint)]
         self._row: Row = {}
         self._seen: set[str] = set()
@@ -91,7 +91,8 @@ class StandardCallbacks(RolloutCallback):
             name, metric = type(monitor).__name__, str(monitor.monitor)
             if metric.startswith("val/") and not self._validates:
                 raise UserError(f"{name} watches {metric}, and data.val_episodes=0 turns validation off.")
-            if isinstance(monitor, EarlyStopping) and metric.startswith("sft/") and not self._is_only_sft:
+            uncounted = ("dagger/",) if self._last_phase == "sft" else ("sft/", "dagger/")
+            if isinstance(monitor, EarlyStopping) and metric.startswith(uncounted):
                 raise UserError(f"{name} counts only RL epochs, and they have no {metric}.")
 
     def on_train_batch_end(
@@ -120,7 +121,7 @@ class StandardCallbacks(RolloutCallback):
         if saver.dirpath is not None and not getattr(saver, "saves_in_run", False):
             return
         run = StoredRun(Path())
-        if saver.filename in {path.stem for path in (run.last, run.best, run.previous, run.sft)}:
+        if saver.filename in {path.stem for path in (run.last, run.best, run.previous, run.sft, run.dagger)}:
             raise UserError(
                 f"The run writes {saver.filename}.ckpt itself. Give ModelCheckpoint another filename."
             )
@@ -137,7 +138,7 @@ class StandardCallbacks(RolloutCallback):
         pl_module: LightningModule,
     ) -> None:
         """Lightning keeps a figure until it is logged again, and would count it in every epoch between."""
-        metric, in_last_phase = monitor.monitor, self._agent.phase == "rl" or self._is_only_sft
+        metric, in_last_phase = monitor.monitor, self._agent.phase in ("rl", self._last_phase)
         if isinstance(monitor, ModelCheckpoint):
             monitor._last_global_step_saved = -1  # a critic that remembers warms up without a step
         elif monitor in self._judged or not (self._agent.phase == "rl" or str(metric).startswith("sft/")):
@@ -149,7 +150,7 @@ class StandardCallbacks(RolloutCallback):
             self._require_logged(type(monitor).__name__, metric)
 
     def _require_logged(self, watcher: str, metric: str) -> None:
-        if metric not in self._seen and not metric.startswith("sft/"):  # a resume may come after SFT
+        if metric not in self._seen and not metric.startswith(("sft/", "dagger/")):  # a resume may come later
             raise UserError(f"{watcher} watches {metric}, which is not among {', '.join(self._row)}.")
 
 

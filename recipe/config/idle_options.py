@@ -66,7 +66,7 @@ def _idle(config: Config, agent: Agent, playground: Playground) -> Iterator[tupl
     model, data, schedule, algorithm = config.model, config.data, config.phases, agent.algorithm
     max_epochs, device, chosen = config.max_epochs, config.device, config.chosen
     estimator, objective = algorithm.credit.function, algorithm.loss.function
-    last_phase = schedule.phase_at(max_epochs - 1) if max_epochs and max_epochs > 0 else "rl"
+    last_phase = schedule.last_phase(max_epochs)
     is_local = isinstance(agent.sampler, LocalSampler)
     yield "trainer.gradient_clip_algorithm", "gradients are clipped by their norm, to model.max_grad_norm"
     yield (

@@ -28,10 +28,7 @@ def parse(parser: CommandParser, given: Given) -> Config:
     """`ckpt_path` is a file by now. It is only checked: the options win over what it holds."""
     command, code_folders = parser.command, _code_folders(given)
     make_importable([*code_folders, Path.cwd()])
-    options = parser.parse_args(with_texts_kept(given.every_arg))
-    if isinstance(options.data.demos, str) and not options.phases.sft_epochs:
-        # A file brings an epoch of SFT, unless some option says 0.
-        options = parser.parse_args(with_texts_kept(["--phases.sft_epochs=1", *given.every_arg]))
+    options = parser.parse_args(with_texts_kept([*_implied(given), *given.every_arg]))
     if options.format > CONFIG_FORMAT:
         raise UserError(f"The config has format {options.format}; this release reads up to {CONFIG_FORMAT}.")
     seed, checkpoint = _seed(options), _checkpoint(options)
@@ -68,6 +65,12 @@ def parse(parser: CommandParser, given: Given) -> Config:
         typed=frozenset(given.typed),
         is_trial=is_trial,
     )
+
+
+def _implied(given: Given) -> list[str]:
+    """A file of demonstrations brings an epoch of SFT. Any option that is given wins."""
+    demos = given.first_look().get("data.demos")
+    return ["--phases.sft_epochs=1"] * (isinstance(demos, str) and not demos.strip().lstrip("+-").isdigit())
 
 
 def _code_folders(given: Given) -> list[Path]:

@@ -3,7 +3,7 @@
 
 const RUNS = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["31,111,196", "217,102,15", "23,140,80", "160,70,170", "200,50,70", "20,150,165", "140,110,40", "90,100,115"];
-const PHASE_SHADES = { SFT: "rgba(240,190,60,.18)", "warm-up": "rgba(120,130,150,.14)", RL: "rgba(0,0,0,0)" };
+const PHASE_SHADES = { SFT: "rgba(240,190,60,.18)", DAgger: "rgba(70,180,120,.16)", "warm-up": "rgba(120,130,150,.14)", RL: "rgba(0,0,0,0)" };
 const CHARTS = {
   "val/return": "Validation return",
   "val/success": "Validation success",
@@ -15,6 +15,9 @@ const CHARTS = {
   "critic/explained_return": "Critic's explained return",
   "critic/explained_variance": "Critic's explained variance",
   "sft/loss": "SFT loss",
+  "dagger/loss": "DAgger loss",
+  "dagger/agreement": "Share of turns that agree with the teacher",
+  "kl/teacher": "KL to the teacher, nats a turn",
   "train/turns": "Turns an episode",
 };
 

@@ -41,6 +41,7 @@ function turnCard(run, episode, turn, search) {
     element("small", "", "reply"), element("pre", "reply", ...marked(turn.reply, search)),
     "calls" in turn ? labelled("calls", turn.calls) : null,
     "action" in turn ? labelled("action", turn.action || "(none)") : null,
+    "teacher_reply" in turn ? labelled("teacher", turn.teacher_reply) : null,
     element(
       "div", "numbers",
       figure("reward", number(turn.reward)),

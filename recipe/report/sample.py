@@ -109,7 +109,11 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
     turns = [
         {
             "number": number,
-            **{name: _clipped(turn[name]) for name in ("observation", "reply")},
+            **{
+                name: _clipped(turn[name])
+                for name in ("observation", "reply", "teacher_reply")
+                if name in turn
+            },
             **(
                 {"action": _clipped(turn["action"])}
                 if turn["action"] != turn["reply"].strip() and "tool_calls" not in turn

@@ -29,7 +29,7 @@ _MARKS_OF_RESULTS = (
     {"config.yaml", "content.json"},
     {"results.csv", "report.html"},
 )
-_INPUTS = ("train", "val", "test", "demos", "tasks", "games", "catalogue", "adapter")
+_INPUTS = ("train", "val", "test", "demos", "tasks", "games", "catalogue", "adapter", "teacher")
 
 
 class Content:

@@ -82,6 +82,8 @@ def _accepted(given: Given) -> Config:
         setup = set_up(config := api.configure("fit", given))
         plain_trainer(setup)
         setup.agent.blueprint.check()
+        if plan := setup.agent.teacher_plan:
+            plan.check(config.data.max_context_tokens)
     for faulty, reason in (
         (config.checkpoint or config.continues, "A study's configs cannot set ckpt_path. Use model.adapter."),
         (not config.data.val_episodes, "data.val_episodes=0 leaves a study nothing to compare."),
@@ -98,6 +100,8 @@ def _spending(budget: Budget, given: Given) -> Given:
     demos, sft_epochs = config["data"]["demos"], config["phases"]["sft_epochs"]
     if demos and not sft_epochs:
         raise UserError("budget buys demonstrations, so phases.sft_epochs must be at least 1.")
+    if config["phases"]["dagger_epochs"]:
+        raise UserError("budget has no price for a teacher's labels, so phases.dagger_epochs must be 0.")
     sft_epochs *= bool(demos)
     epochs = sft_epochs + budget.episodes_left(demos) // config["data"]["episodes_per_epoch"]
     if not epochs:

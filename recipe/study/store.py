@@ -109,6 +109,8 @@ class Run:
             if self.sft:
                 new.take_history(self.sft.stored, self.config["phases"]["sft_epochs"] - 1)
                 copy_file(self.sft.stored.last, new.last)
+            if self.config["phases"]["dagger_epochs"]:  # all runs draw on what a hosted teacher has said
+                new.answers.symlink_to(Path("..", new.answers.name))
             for planned in (False, True):
                 new.write_digests(self.content, planned)
             new.config_file.write_text(config_text(self.config), encoding="utf-8")
@@ -146,7 +148,7 @@ class Store:
         chosen = {name: value for name, value in resolved.chosen.items() if name not in _COSMETIC}
         sft, sft_epochs = None, config["phases"]["sft_epochs"]
         if 0 < sft_epochs <= (config["trainer"]["max_epochs"] or 0):
-            # A wrong value of the last two would fail the SFT, and so every run that shares it.
+            # A wrong value of these would fail the SFT, and so every run that shares it.
             neutral = _with(
                 config,
                 trainer={"max_epochs": sft_epochs},
@@ -155,7 +157,10 @@ class Store:
                     "critic_memory": None,
                     "critic": None,
                     "skip_flat_groups": False,
+                    "teacher": None,
                 },
+                phases={"dagger_epochs": 0},
+                advantages={"estimator": "gae"} if config["advantages"]["estimator"] == "none" else {},
                 data={"reward_density": "per_turn"},
             )
             content = sft_options(resolved.content)

@@ -241,3 +241,12 @@ def test_a_file_of_demonstrations_brings_sft_unless_an_option_says_none(tiny_mod
     options = {"model.base_model": tiny_model, "data.env": DAGGER["data.env"], "data.demos": "demos.jsonl"}
     config = configured(["fit", *flags(given | options)])
     assert config.phases.sft_epochs == config.stored["phases"]["sft_epochs"] == epochs
+
+
+@pytest.mark.guard
+def test_a_branch_finds_the_same_teachers_answers_and_asks_another_teacher_anew(server, tiny_model, tmp_path):
+    run = small_run(tiny_model, tmp_path, server.options | {"data.max_labels": 6, "trainer.max_epochs": 3})
+    branch = ["fit", f"--ckpt_path={run.path / 'checkpoints' / 'sft.ckpt'}"]
+    assert torch.equal(weights(Run(branch).checkpoint), weights(run.checkpoint)) and server.asked.total() == 6
+    other = Run([*branch, "--data.teacher.temperature=0.5"])
+    assert server.asked.total() == 12 and other.metric("dagger/labels") == run.metric("dagger/labels")
