@@ -30,8 +30,9 @@ TOKENS = 64
 LAST_POSITION = 4096  # near the start of a text, RoPE turns too little for a fault in it to show
 # Of the change. docs/reference/card.md has the figures of right and of wrong gradients.
 TOLERANCES = {torch.float32: 0.05, torch.float16: 0.15, torch.bfloat16: 0.25}
-# The loss's change that a step aims at: enough to drown rounding, yet nearly linear.
-CHANGES = {torch.float32: 0.05, torch.float16: 0.4, torch.bfloat16: 1.0}
+# The loss's change that a step aims at: enough to drown rounding, yet nearly linear. Where it proves not to
+# be, float32 has digits left for smaller ones.
+CHANGES = {torch.float32: (0.05, 2e-3, 1e-4), torch.float16: (0.4,), torch.bfloat16: (1.0,)}
 STEP_SIZES = (1.0, 0.35, 2.5)  # any may meet rounding or curvature, so a direction fails only at all
 FINEST_STEP = 0.12  # only for a loss that is curved, since rounding alone could make a wrong gradient fit
 NEGLIGIBLE_SHARE = 0.01  # of the gradient's norm; such a part would need a step too long to be linear
@@ -40,28 +41,30 @@ NEGLIGIBLE_SHARE = 0.01  # of the gradient's norm; such a part would need a step
 def check_gradient(scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> float:
     """Returns how far a change was from its prediction at the worst, as a share of it. It leaves no trace."""
     dtype = scorer.backbone.dtype
-    with _Probe(scorer, tokenizer).restoring() as probe:
-        misses = probe.misses(CHANGES[dtype], TOLERANCES[dtype])
-    largest = max(misses.values(), default=0.0)
-    if largest <= TOLERANCES[dtype]:
-        return largest
     where = f"on {scorer.backbone.device} in {str(dtype).removeprefix('torch.')}"
-    worst = max(misses.keys() - probe.curved, key=misses.__getitem__, default="")
-    if misses.get(worst, 0.0) <= TOLERANCES[dtype]:
-        warnings.warn(
-            f"The gradient could not be confirmed {where}: a loss's change missed its prediction by "
-            f"{largest:.0%}, but was not in proportion to the step either. A short run with "
-            "model.dtype=float32 checks it more finely.",
-            stacklevel=1,
-        )
-        return largest
-    raise UserError(
-        f"The gradient is wrong {where}: along "
-        f"{worst}, a loss's change and the gradient's prediction of it differed by {misses[worst]:.0%}. "
-        "Some layer's backward pass does not match its forward pass. Remove any package or patch that "
-        "replaces the model's kernels, or try another model.dtype or model.quantization. "
-        "model.check_gradient=false trains all the same."
+    for change in CHANGES[dtype]:
+        with _Probe(scorer, tokenizer).restoring() as probe:
+            misses = probe.misses(change, TOLERANCES[dtype])
+        largest = max(misses.values(), default=0.0)
+        if largest <= TOLERANCES[dtype]:
+            return largest
+        worst = max(misses.keys() - probe.curved, key=misses.__getitem__, default="")
+        if misses.get(worst, 0.0) > TOLERANCES[dtype]:
+            raise UserError(
+                f"The gradient is wrong {where}: along {worst}, a loss's change and the gradient's "
+                f"prediction of it differed by {misses[worst]:.0%}. Some layer's backward pass does not "
+                "match its forward pass. Remove any package or patch that replaces the model's kernels, or "
+                "try another model.dtype or model.quantization. "
+                "model.check_gradient=false trains all the same."
+            )
+    warnings.warn(
+        f"The gradient could not be confirmed {where}: a loss's change missed its prediction by "
+        f"{largest:.0%}, but was not in proportion to the step either."
+        + " A short run with model.dtype=float32 checks it more finely."
+        * (dtype != torch.float32),
+        stacklevel=1,
     )
+    return largest
 
 
 class _FixedRouting(TorchFunctionMode):
@@ -91,7 +94,7 @@ class _Probe:
         # With no padding, the second branch attends as a real one does.
         self._scorer = replace(scorer, micro_batch_tokens=2 * TOKENS, max_padding=0, first_position=first)
         self._routing: _FixedRouting | None = None
-        self.curved: set[str] = set()  # directions whose slope falls as the step grows
+        self.curved: set[str] = set()  # directions whose slope depends on the step
         ids = tokenizer.encode(_TEXT, add_special_tokens=False)[:TOKENS]
         fork, side = len(ids) // 2, len(ids) * 3 // 4  # two branches, as in a real pack
         self._turns = [
@@ -146,7 +149,7 @@ class _Probe:
             predicted, slopes = step * _dot(gradient, direction), list[float]()
             for factor in (*STEP_SIZES, FINEST_STEP):
                 if factor == FINEST_STEP:
-                    if abs(slopes[-1]) >= (1 - tolerance / 2) * abs(slopes[0]):
+                    if not _is_curved(slopes, predicted, tolerance / 2, self._scorer.backbone.dtype):
                         break
                     self.curved.add(name)
                 slopes.append(float(self._response(direction, factor * step) @ weighting) / factor)
@@ -193,6 +196,14 @@ class _Probe:
     def _move(self, direction: list[Tensor], step: float) -> None:
         for weight, centre, part in zip(self._weights, self._centre, direction, strict=True):
             weight.copy_(centre + step * part if step else centre)
+
+
+def _is_curved(slopes: list[float], predicted: float, tolerance: float, dtype: torch.dtype) -> bool:
+    """In 16 bits rounding scatters them, so only a fall counts, or a rise away from the prediction."""
+    if dtype == torch.float32:
+        return any(_gap(slopes[0], slope) > tolerance for slope in slopes)
+    usual, longest = abs(slopes[0]), abs(slopes[-1])
+    return _gap(usual, longest) > tolerance and (longest < usual or usual > abs(predicted))
 
 
 def _gap(one: float, other: float) -> float:

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers.models.llama import modeling_llama
 
 from envs import UserError
@@ -11,7 +12,7 @@ from modules import Agent
 from modules.checks.gradient import TOLERANCES, check_gradient
 from recipe.cli import main
 from tests.support.architectures import ARCHITECTURES, save_architecture
-from tests.support.models import make_agent
+from tests.support.models import make_agent, save_tiny_model
 from tests.support.operators import QuickHalfProducts
 from tests.support.runs import slow, small_run_args
 
@@ -94,6 +95,22 @@ def test_a_loss_too_curved_for_its_steps_gives_a_warning_and_no_verdict(tmp_path
     agent = new_agent(save_architecture(tmp_path, "gemma2"), "bfloat16")  # its scores are capped at 0.1
     with pytest.warns(UserWarning, match="could not be confirmed"):
         check_gradient(agent.learner.scorer, agent.tokenizer)
+
+
+@pytest.mark.parametrize(("part", "factor"), [("lm_head", 0.02), ("embed_tokens", 100)])
+@pytest.mark.guard
+def test_a_base_whose_blocks_add_nothing_raises_no_false_alarm(tmp_path, part, factor):
+    """Its log-probs cannot move as far as a step aims, or move faster the longer the step."""
+    save_tiny_model(tmp_path, initializer_range=0.02)
+    weights = load_file(file := tmp_path / "model.safetensors")
+    for name, weight in weights.items():
+        weight *= 0 if "o_proj" in name or "down_proj" in name else factor if part in name else 1
+    save_file(weights, file)
+    torch.manual_seed(0)
+    agent = Agent(str(tmp_path), lora_rank=8, quantization="none")
+    agent.load_weights(torch.device("cpu"))
+    with warnings.catch_warnings(action="error"):
+        assert 0 < check_gradient(agent.learner.scorer, agent.tokenizer) < TOLERANCES[torch.float32]
 
 
 def test_it_stops_the_run_before_any_update(tiny_model, tmp_path, monkeypatch, capsys):
