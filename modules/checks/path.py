@@ -10,7 +10,7 @@ from datamodules.sampling import Prompt, SamplingSettings
 from modules.model import loading
 from modules.model.architecture import PATHS, ModelPath, windowed_layers
 from modules.model.backbone import POLICY, Backbone
-from modules.model.targets import unquantised_share
+from modules.model.targets import fused_experts_share, unquantised_share
 from modules.samplers import LocalSampler
 from modules.scoring.scorer import Scorer
 
@@ -44,8 +44,11 @@ def describe_path(
     text = f"This {config.model_type} model gets {PATHS[path]}"
     if why_plain:
         text += f", because {why_plain}"
-    share = unquantised_share(loading.skeleton(config, trust_remote_code)) if quantized else 1.0
-    return f"{text}. {share:.0%} of its weights stay unquantised."
+    skeleton = loading.skeleton(config, trust_remote_code)
+    text += f". {unquantised_share(skeleton) if quantized else 1:.0%} of its weights stay unquantised."
+    if experts := fused_experts_share(skeleton):
+        text += f" Its experts, which are {experts:.0%} of its weights, get no adapter and are not trained."
+    return text
 
 
 @torch.no_grad()

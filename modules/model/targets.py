@@ -39,7 +39,7 @@ def for_text_layers(lora: LoraConfig, base: PreTrainedModel) -> LoraConfig:
     ):
         return lora
     head = base.get_output_embeddings()
-    has_fused = any("experts" in name and weight.ndim == 3 for name, weight in base.named_parameters())
+    has_fused = fused_experts_share(base) > 0
     names = []
     for name, layer in base.named_modules():
         if has_fused and name.rpartition(".")[2] in _EXPERT_LAYERS:
@@ -66,6 +66,12 @@ def adapter_size(skeleton: PreTrainedModel, lora: LoraConfig, resolve_targets: b
         reason = str(error).partition("\n")[0]
         raise UserError(f"The adapter's targets do not fit this base model: {reason}") from error
     return sum(weight.numel() for name, weight in skeleton.named_parameters() if ".lora_" in name)
+
+
+def fused_experts_share(model: PreTrainedModel) -> float:
+    """Of its parameters. Such a weight holds every expert's matrix, and gets no adapter."""
+    fused = (weight for name, weight in model.named_parameters() if "experts" in name and weight.ndim == 3)
+    return sum(weight.numel() for weight in fused) / model.num_parameters()
 
 
 def unquantised_share(skeleton: PreTrainedModel) -> float:

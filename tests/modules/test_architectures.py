@@ -130,6 +130,10 @@ def test_fit_says_which_path_runs_and_what_stayed_unquantised(tmp_path, capsys, 
     printed = capsys.readouterr().out
     assert "ragged batches with a cache across turns" in printed
     assert f"{sizes[True] / sum(sizes.values()):.0%} of its weights stay unquantised" in printed
+    weights = dict(loading.skeleton(loading.load_config(source)).named_parameters())
+    experts = sum(weight.numel() for name, weight in weights.items() if ".experts." in name)
+    said = f"Its experts, which are {experts / sum(sizes.values()):.0%} of its weights, get no adapter"
+    assert said in printed if model_type.endswith("moe") else "experts" not in printed
     assert_plain_peft_agrees(make_agent(source), source, tmp_path)
 
 
