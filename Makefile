@@ -1,5 +1,6 @@
 PYTHON ?= python3
-# The torch release that the tests run on; any from 2.11 is supported.
+# The torch release that the tests run on; any from 2.11 is supported. One that .venv has already is kept,
+# unless you set this.
 TORCH ?= torch==2.13.0
 CONFIG ?= configs/webshop.yaml
 EXTRAS ?=
@@ -58,6 +59,7 @@ gpu-fit: dev
 gpu-memory: install
 	$(BIN)/python -m benchmarks.memory measure --model=qwen2.5-3b-shape --card_gib=8
 	$(BIN)/python -m benchmarks.memory measure --model=qwen2.5-7b-shape --card_gib=12
+	$(BIN)/python -m benchmarks.memory measure --model=qwen3-1.7b-shape --card_gib=12 --auto=true
 
 gpu-speed: dev
 	$(BIN)/python -m benchmarks.decoding --model=qwen3-1.7b-shape
@@ -67,7 +69,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) "$(TORCH)"
+	$(if $(filter file,$(origin TORCH)),$(BIN)/pip show torch >/dev/null 2>&1 ||) $(INSTALL) "$(TORCH)"
 	$(INSTALL) -e .
 	touch $@
 

@@ -54,6 +54,7 @@ def main(
             cap_card(card_gib)
         own = [f"model.base_model={source}", f"trainer.default_root_dir={folder}", *options]
         warnings.filterwarnings("error", "Decoding goes on without")  # its kernel, or its graphs
+        warnings.filterwarnings("error", "The GPU ran out of memory")  # what `auto` chose must fit
         given = Given((f"--config={RECIPE}", *OPTIONS, *(f"--{one}" for one in own)))
         run = api.run(api.configure("fit", given))
     rows = run.metrics

@@ -1,6 +1,7 @@
 """Turn-PPO's peak memory, estimated and measured. docs/results.md has the commands."""
 
 import tempfile
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,7 @@ def measure(
     dtype: DTypeName = "auto",
     checkpointing: bool = True,
     card_gib: float | None = None,
+    auto: bool = False,
 ) -> None:
     """Train for two epochs, and print the tensors' peak beside the estimate.
 
@@ -80,21 +82,26 @@ def measure(
         dtype: `model.dtype`.
         checkpointing: `model.activation_checkpointing`.
         card_gib: Caps a GPU, so that the run fails where it would on a card of this size.
+        auto: The run sizes its passes and its checkpointing itself, as the task configs do. The estimate is
+            then the least that it takes, and it fails only if what it chose does not fit.
     """
     if card_gib and DEVICE.type != "cuda":
         raise SystemExit("--card_gib needs a CUDA GPU.")
     with tempfile.TemporaryDirectory() as folder:
         source = model_source(model, Path(folder))
         for shape in (filling, branching, crowded):
-            options = {"dtype": dtype, "activation_checkpointing": checkpointing}
+            options: dict[str, Any] = {"dtype": dtype, "activation_checkpointing": checkpointing}
+            if auto:
+                options |= {"activation_checkpointing": "auto", "micro_batch_tokens": "auto"}
             measured, estimated, reserved = in_new_process(
                 _capped, source, options, shape(context), context, card_gib
             )
             print(
                 f"{model}, {shape.__name__}: {measured / GIB:.2f} GiB, estimated {estimated / GIB:.2f} GiB"
+                + " or more" * auto
                 + f", {reserved / GIB:.2f} GiB with the allocator's gaps" * bool(reserved)
             )
-            if measured > 1.05 * estimated:
+            if measured > 1.05 * estimated and not auto:
                 raise SystemExit("The estimate is too low.")
 
 
@@ -103,6 +110,7 @@ def _capped(
 ) -> tuple[int, int, int]:
     if card_gib:
         cap_card(card_gib)
+    warnings.filterwarnings("error", "The GPU ran out of memory")  # going on smaller would hide a wrong plan
     peaks = measured_and_estimated(make_agent(model, context, **options), workload, context, card_gib)
     return *peaks, torch.cuda.max_memory_reserved()
 

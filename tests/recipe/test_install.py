@@ -71,3 +71,17 @@ def test_weights_and_biases_gets_the_rows_and_the_options(tiny_model, tmp_path, 
         assert wandb.run.summary["policy/entropy"] == run.metric("policy/entropy")[3]
     finally:
         wandb.teardown()
+
+
+@pytest.mark.parametrize(
+    ("has_torch", "args", "installed"),
+    [(False, [], ["torch==2.13.0"]), (True, [], []), (True, ["TORCH=torch==2.12.0"], ["torch==2.12.0"])],
+)
+def test_make_install_keeps_the_users_own_torch(tmp_path, has_torch, args, installed):
+    (pip := tmp_path / ".venv" / "bin" / "pip").parent.mkdir(parents=True)
+    pip.write_text(f'#!/bin/sh\n[ "$1" = show ] && exit {int(not has_torch)}\nshift; echo "$@"\n')
+    pip.chmod(0o755)
+    (tmp_path / "pyproject.toml").touch()
+    command = ["make", "--silent", f"--file={ROOT}/Makefile", "install", *args]
+    printed = subprocess.check_output(command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, text=True)
+    assert printed.splitlines() == [*installed, "-e ."]
