@@ -15,6 +15,7 @@ from modules.model.free_memory import GIB, USABLE_SHARE
 from modules.model.targets import adapter_size
 from modules.options import AgentOptions
 from modules.samplers.local.sampler import LocalSampler, default_cache_tokens, rollout_workspace
+from modules.samplers.local.weight_copies import room_for_copies
 from modules.scoring.packing import KEYS_PER_TOKEN
 from modules.scoring.scorer import logits_per_chunk
 from modules.teacher import TeacherPlan
@@ -52,7 +53,7 @@ def estimate_memory(
     """For full packs and episodes that fill the context, in a Llama-like block.
 
     Options that are `auto` count at their least. The default cache holds every episode in play, as far as
-    `card_gib` allows.
+    `card_gib` allows, and a rollout's copies of the weights count at their most.
     """
     model = loading.skeleton(config, options.trust_remote_code)
     config = config.get_text_config()
@@ -62,6 +63,8 @@ def estimate_memory(
         _base_bytes(model, options, device),
         _teacher_bytes(options, device) if options.teacher else 0,
     )
+    linear = sum(rows * columns for rows, columns in _linear_layers(model)) * size
+    uncopied = max(0, linear - options.dequantized_bytes(device)) if options.quantization == "nf4" else 0
 
     policy = _adapter_size(model, options)
     critic = policy * (options.critic_layers or blocks) // blocks if has_critic else 0
@@ -81,7 +84,10 @@ def estimate_memory(
         free = ((card_gib or 2**20) - CUDA_CONTEXT_GIB) * GIB - base - adapters - teacher
         room = int(USABLE_SHARE * free) - workspace
     cache = max(context_tokens, sampler.cache_tokens or default_cache_tokens(config, dtype, room, in_play))
-    rollout = cache * cache_bytes_per_token(config, size) + policy * size + workspace
+    cached = cache * cache_bytes_per_token(config, size)
+    rollout = cached + policy * size + workspace
+    if on_card and room is not None and (options.free_gib or card_gib):
+        rollout += min(uncopied, room_for_copies(room + workspace, room - cached))
 
     tokens = max(context_tokens, 0 if options.micro_batch_tokens == "auto" else options.micro_batch_tokens)
     key_copies = KEYS_PER_TOKEN + (0 if on_card else context_tokens / (2 * piece_tokens(config)))

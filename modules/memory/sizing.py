@@ -22,6 +22,7 @@ class Sizing:
         )
         # Gradients and two moments are still to come, and a rollout's 16-bit copy of the policy.
         found = free_memory.free_gib_on(backbone.device, trained * 7 // 2)
+        free_memory.forbid_spilling(backbone.device)
         self._found = found and min(ranks.exchange(found))
         self._fit_into(options.free_gib or self._found)
 
@@ -42,6 +43,8 @@ class Sizing:
         text = f"In {self.free_gib:g} GiB of free memory: {self.scorer.micro_batch_tokens} tokens a pass"
         if isinstance(self._sampler, LocalSampler):
             text += f", and a cache of {self._sampler.capacity} tokens"
+            if copied := len(self._sampler.copied_layers):
+                text += f" beside 16-bit copies of {copied} layers' weights"
         return f"{text}."
 
     def _fit_into(self, free_gib: float | None) -> None:

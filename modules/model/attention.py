@@ -236,9 +236,11 @@ def _attention(
 
 def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """Without one, a card's attention needs a copy of the keys for each query head."""
-    return device.type == "cpu" or (
-        device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
-    )
+    if device.type == "cpu":
+        return True
+    # Only torch knows: an AMD card's capability is not NVIDIA's, and some builds lack the kernel.
+    queries, keys = (torch.empty(1, heads, 8, 128, device=device, dtype=dtype) for heads in (2, 1))
+    return rectangles.flash_serves(queries, keys, keys)
 
 
 def accept_layouts(config: PreTrainedConfig) -> None:

@@ -20,7 +20,7 @@ from modules.model.architecture import ModelPath, finish_logits, path_of
 from modules.model.attention import accept_layouts
 from modules.model.blocks import GatedMLP, make_lean
 from modules.model.loading import remove_dropout
-from modules.model.projections import Casts, Factors, Projection, linear, streamline
+from modules.model.projections import Casts, Copies, Factors, Projection, linear, streamline
 from modules.model.targets import for_text_layers, text_decoder
 
 POLICY = "default"  # peft saves only an adapter of this name at the top of a folder
@@ -160,15 +160,15 @@ class Backbone(nn.Module):
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     @contextmanager
-    def sampling(self, casts: dict[Projection, Factors]) -> Iterator[None]:
+    def sampling(self, casts: dict[Projection, Factors], copies: Copies) -> Iterator[None]:
         """The policy, without gradients. `casts` keeps its factors, and serves until the weights change."""
         self.activate(POLICY)
-        self._casts.held = casts
+        self._casts.held, self._casts.copies = casts, copies
         try:
             with torch.inference_mode():
                 yield
         finally:
-            self._casts.held = None
+            self._casts.held, self._casts.copies = None, {}
 
     def hidden_states(
         self,

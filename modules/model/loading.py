@@ -46,6 +46,15 @@ def compute_dtype(name: DTypeName, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def require_cpu_or_card(kind: str) -> None:
+    if kind not in ("cpu", "cuda"):
+        why = " Apple's GPUs have no float64, in which tokens are drawn." * (kind == "mps")
+        raise UserError(
+            f"This trainer runs on a CPU, or on a card through CUDA or ROCm, and not on {kind}.{why} Set "
+            "trainer.accelerator=cpu."
+        )
+
+
 def source_of(name: str) -> str:
     """The folder or hub id that a library should load."""
     path = tiny_model_folder() if name == TINY_MODEL else Path(name).expanduser()
@@ -148,6 +157,7 @@ def load_base(
     device: torch.device,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
+    require_cpu_or_card(device.type)
     config, options = load_config(name, trust_remote_code), {}
     if quantization == "nf4" and not getattr(config, "quantization_config", None):  # or it stays as stored
         options["quantization_config"] = BitsAndBytesConfig(

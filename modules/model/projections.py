@@ -1,7 +1,7 @@
 """A leaner forward pass for peft's LoRA layers, on the same weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import bitsandbytes as bnb
@@ -14,12 +14,16 @@ FEW_ROWS = 32
 Factors = tuple[Tensor, list[Tensor]]
 """The down matrices side by side, (inputs, ranks), and each layer's scaled up matrix, (rank, outputs)."""
 
+Copies = dict[nn.Module, tuple[int, Tensor]]
+"""For some 4-bit layers, the fewest rows that use a dequantised copy of the weight, and that copy."""
+
 
 @dataclass
 class Casts:
     """While `held` is a dict, the adapter is fixed, and its 16-bit factors are made only once."""
 
     held: dict["Projection", Factors] | None = None
+    copies: Copies = field(default_factory=dict)
 
 
 class _Gated(torch.autograd.Function):
@@ -57,8 +61,7 @@ class Projection:
 
     def dequantize(self, dtype: torch.dtype) -> None:
         for base in (layer.base_layer for layer in self._layers):
-            weight = bnb.functional.dequantize_4bit(base.weight.data, base.weight.quant_state).to(dtype)
-            base.register_buffer("dequantized", weight, persistent=False)
+            base.register_buffer("dequantized", dequantized(base, dtype), persistent=False)
 
     def __call__(self, inputs: Tensor, **options: Any) -> Tensor:
         if options:
@@ -102,6 +105,8 @@ class Projection:
         for layer, part, up in zip(self._layers, parts, ups, strict=True):
             base = layer.base_layer
             weight = getattr(base, "dequantized", None)
+            if (copy := self._casts.copies.get(base)) and len(rows) >= copy[0]:
+                weight = copy[1]
             outputs = base(rows) if weight is None else linear(rows, weight, base.bias)
             # bitsandbytes may return a view, which autograd forbids changing.
             may_change = weight is not None or not outputs.requires_grad
@@ -125,6 +130,18 @@ def is_plain_lora(layer: Any) -> bool:
         and not any(layer.lora_bias.values())
         and isinstance(getattr(layer, "base_layer", None), nn.Linear)
     )
+
+
+def dequantized(base: Any, dtype: torch.dtype) -> Tensor:
+    return bnb.functional.dequantize_4bit(base.weight.data, base.weight.quant_state).to(dtype)
+
+
+def uncopied_layers(model: nn.Module) -> list[Any]:
+    """The 4-bit layers that have no dequantised copy, and whose `Projection` would use one."""
+    bases = (layer.base_layer for layer in model.modules() if is_plain_lora(layer))
+    return [
+        base for base in bases if isinstance(base, bnb.nn.Linear4bit) and not hasattr(base, "dequantized")
+    ]
 
 
 def streamline(

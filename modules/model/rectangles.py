@@ -42,7 +42,7 @@ PLAIN_SOFTMAX = Weighing()
 def causal(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
     """The queries belong to the last keys. With no mask tensor, a card can use its flash kernel."""
     grouped = queries.shape[1] != keys.shape[1]
-    if grouped and queries.is_cuda and not _flash_serves(queries, keys, values):
+    if grouped and queries.is_cuda and not flash_serves(queries, keys, values):
         keys, values, grouped = _for_each_head(keys, queries), _for_each_head(values, queries), False
     attend = nn.functional.scaled_dot_product_attention
     if queries.shape[2] == keys.shape[2]:
@@ -79,7 +79,7 @@ def by_scores(
     return torch.cat(chunks, 2)
 
 
-def _flash_serves(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
+def flash_serves(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
     call = torch.backends.cuda.SDPAParams(queries, keys, values, None, 0.0, False, True)
     return torch.backends.cuda.can_use_flash_attention(call)
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -13,6 +14,9 @@ from envs.errors import UserError
 SECONDS_TO_ANSWER = 20
 OLDEST_DRIVERS = {12: 525, 13: 580}  # for each major release of CUDA
 OLDEST_FOR_CUDA_13 = (7, 5)  # Turing
+# Where Linux's driver for AMD's cards takes work, and where it lists them.
+AMD_COMPUTE, AMD_CARDS = Path("/dev/kfd"), Path("/sys/class/drm")
+SMALLEST_AMD_CARD = 7 * 2**30  # less is a processor's own graphics, or too small for any config
 _ON_THE_CPU = "To use the CPU all the same, set the environment variable CUDA_VISIBLE_DEVICES to nothing."
 
 
@@ -26,7 +30,7 @@ class Card:
 def refuse_unusable_card() -> None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
-    if cause := _missing_kernels() if torch.cuda.is_available() else _unseen_card():
+    if cause := _missing_kernels() if torch.cuda.is_available() else _unseen_card() or _unseen_amd_card():
         raise UserError(f"{cause} {_ON_THE_CPU}")
 
 
@@ -75,6 +79,21 @@ def _unseen_card() -> str | None:
     return (
         f"{start} cannot open it. Check CUDA_VISIBLE_DEVICES, and that a container is given the card; or "
         "restart the machine, if the driver was updated or the machine has slept."
+    )
+
+
+def _unseen_amd_card() -> str | None:
+    files = AMD_CARDS.glob("card*/device/mem_info_vram_total") if AMD_COMPUTE.exists() else ()
+    if (size := max((int(file.read_text()) for file in files), default=0)) < SMALLEST_AMD_CARD:
+        return None
+    start = f"This machine has an AMD card of {size / 2**30:.0f} GiB, but torch {torch.__version__}"
+    if torch.version.hip:
+        return (
+            f"{start} cannot open it. Check that ROCm supports it, and that you may write to {AMD_COMPUTE}."
+        )
+    return (
+        f"{start} is a build without ROCm. Install torch's ROCm build, with the command that "
+        "pytorch.org/get-started gives for it."
     )
 
 

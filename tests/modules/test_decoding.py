@@ -162,6 +162,20 @@ def test_a_cache_that_is_too_small_is_announced_once(tiny_model):
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_a_card_without_triton_attends_to_copies_with_the_same_result(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr("modules.samplers.local.in_place.bags_serve", lambda query: False)
+    monkeypatch.setattr("modules.samplers.local.in_place.MAX_COPIED_KEYS", 64)  # one or two rows at a time
     agent = make_agent(save_architecture(tmp_path, model_type))
     assert agent.backbone.path == "trees"
     assert_logprobs_match(agent)
+
+
+@pytest.mark.guard
+def test_without_triton_a_graph_copies_little_more_than_its_rows_hold(tiny_model, monkeypatch):
+    agent, settings = make_agent(tiny_model), SamplingSettings(1.0, 16, frozenset())
+    expected, step, reaches = replies(agent, settings), Decoder.step, set()
+    imitate_a_card(monkeypatch)
+    monkeypatch.setattr("modules.samplers.local.in_place.bags_serve", lambda query: False)
+    monkeypatch.setattr("modules.samplers.local.decoding.SHORTEST_REACH", 32)
+    monkeypatch.setattr(Decoder, "step", lambda *args: reaches.add(args[2]) or step(*args))
+    with warnings.catch_warnings(action="error"):
+        assert_same_replies(replies(agent, settings), expected)
+    assert reaches == {32, 48, 64, 96} and RecordedGraph.replays > 10  # the context has room for 4,096

@@ -7,6 +7,7 @@ from lightning.pytorch import Callback
 from datamodules import Rollout
 from datamodules.episode import TurnCredit, turns_of
 from datamodules.sampling import SamplingSettings
+from modules.model import free_memory
 from modules.model.backbone import POLICY
 from modules.scoring import activations
 from modules.scoring.packing import Span, pack_spans
@@ -142,3 +143,27 @@ def test_the_samplers_logprobs_in_that_minibatchs_kl_penalty_barely_change_the_g
     expected = small_run(tiny_model, tmp_path, options).callback(SecondEpochsGradient).gradient
     print((sparing - expected).norm() / expected.norm())
     assert_same_gradient(sparing, expected, tolerance=0.02)
+
+
+@pytest.mark.parametrize(
+    ("release", "own_cap", "caps"),
+    [
+        ("5.15.167.4-microsoft-standard-WSL2", 1.0, [(2 + 0.95 * 4) / 12, (2 + 0.95 * 9) / 12]),
+        ("5.15.167.4-microsoft-standard-WSL2", 0.4, [0.4, 0.4]),
+        ("6.8.0-51-generic", 1.0, []),
+    ],
+)
+def test_under_windows_driver_each_run_is_capped_at_what_is_free(
+    tiny_model, monkeypatch, release, own_cap, caps
+):
+    given, forbid = [own_cap], free_memory.forbid_spilling
+    free_memory._users_share.cache_clear()
+    monkeypatch.setattr("platform.release", lambda: release)
+    monkeypatch.setattr(free_memory, "forbid_spilling", lambda _: forbid(torch.device("cuda", 0)))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2 * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: given[-1])
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, _: given.append(share))
+    for free in (4, 9):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free * 2**30, 12 * 2**30))
+        make_agent(tiny_model)
+    assert given[1:] == pytest.approx(caps)

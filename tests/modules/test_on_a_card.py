@@ -50,6 +50,15 @@ def test_graphs_give_the_eager_replies(tiny_model, dtype):
     assert replayed[0] == eager[0] and torch.equal(replayed[1], eager[1])
 
 
+def test_a_rollouts_copies_of_the_weights_change_no_reply(tmp_path):
+    source = save_tiny_model(tmp_path, hidden_size=2048, intermediate_size=1024)
+    without, copying = (make_agent(source, CARD, quantization="nf4", free_gib=gib) for gib in (2, 16))
+    if not copying.sampler.copied_layers:
+        pytest.skip("on this card bitsandbytes dequantises none of these layers")
+    expected, actual = (replies(agent, RARE_STOPS, rows=40) for agent in (without, copying))
+    assert actual[0] == expected[0] and torch.equal(actual[1], expected[1])
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 0.01), ("bfloat16", 0.08)])
 @pytest.mark.parametrize("budget", [40, 1000])
 def test_the_gradient_of_packs_is_that_of_plain_rows(tiny_model, dtype, tolerance, budget):

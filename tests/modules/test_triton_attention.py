@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 
 def run_check(*args, **variables):
     script = ROOT / "tests" / "support" / "triton_checks.py"
-    subprocess.run([sys.executable, "-P", script, *args], env=os.environ | variables, check=True)
+    return subprocess.check_output([sys.executable, "-P", script, *args], env=os.environ | variables)
 
 
 @pytest.mark.guard
@@ -25,12 +25,13 @@ def test_it_equals_attention_written_out_for_each_head():
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "width"),
-    [("86", "bf16", "128"), slow("75", "fp16", "128"), slow("89", "bf16", "512")],
+    "case",  # the capability, the type, a head's width, and the query heads that share a key head
+    ["75 fp16 128 2", *map(slow, ["75 fp16 128 7", "86 bf16 128 8", "86 fp32 128 2", "89 bf16 512 8"])],
 )
 @pytest.mark.guard
-def test_it_compiles_for_consumer_cards(tmp_path, capability, dtype, width):
-    run_check(capability, dtype, width, TRITON_CACHE_DIR=str(tmp_path))
+def test_it_compiles_for_consumer_cards_and_spills_no_registers(tmp_path, case):
+    spilled = int(run_check(*case.split(), TRITON_CACHE_DIR=str(tmp_path)))
+    assert spilled <= (128 if "512" in case else 0)  # bytes a thread; only Gemma 4 has heads so wide
 
 
 def by_bags(agent):

@@ -1,6 +1,7 @@
 """Run by the pretend card's launcher: the main config on a tiny Qwen3, and a count of transfers."""
 
 import ctypes
+import itertools
 import json
 import os
 import sys
@@ -75,6 +76,11 @@ def main(folder):
     tested = Run(["test", f"--ckpt_path={resumed.path}"])
     agent = make_agent(source, "cuda", quantization="nf4")
     assert_logprobs_match(agent, 0.25)
+    made = itertools.count(step=2**20)  # as if bitsandbytes dequantised every weight
+    torch.cuda.memory_stats = lambda _: {"allocated_bytes.all.allocated": next(made)}
+    copying = make_agent(source, "cuda", quantization="nf4", free_gib=16)
+    assert len(copying.sampler.copied_layers) == 14
+    assert_logprobs_match(copying, 0.25)
     for model_type in os.environ["ARCHITECTURES"].split():
         other = make_agent(save_architecture(folder / model_type, model_type), "cuda", quantization="nf4")
         assert other.backbone.path != "plain", other.backbone.why_plain

@@ -1,6 +1,9 @@
 """Run as a script, because Triton reads TRITON_INTERPRET when a kernel is defined."""
 
+import contextlib
 import importlib.util
+import io
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -63,12 +66,18 @@ def compare(device, more_cases=()):
                 )
 
 
-def compile_for(capability, dtype, width):
+def compile_for(capability, dtype, width, sharing):
+    """Prints the bytes that a thread spills from its registers."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    blocks = kernel.block_sizes(8, width, width)
-    constants = {"SHARING": 8, "KEY_WIDTH": width, "VALUE_WIDTH": width, "CAPPED": True, **blocks}
+    torch.cuda.get_device_capability = lambda _: divmod(capability, 10)
+    triton.knobs.nvidia.dump_ptxas_log = True
+    own_dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
+    blocks = kernel.block_sizes(
+        sharing, width, width, kernel.uses_tensor_cores(torch.device("cuda"), own_dtype)
+    )
+    constants = {"SHARING": sharing, "KEY_WIDTH": width, "VALUE_WIDTH": width, "CAPPED": True, **blocks}
     constants |= {"SPLITS": 4, "HAS_SINKS": True}
     types = {
         **dict.fromkeys(("queries", "keys", "values", "sinks", "outputs"), f"*{dtype}"),
@@ -77,13 +86,19 @@ def compile_for(capability, dtype, width):
         **dict.fromkeys(("slots_per_head", "table_stride", "window"), "i32"),
         **dict.fromkeys(("scale", "cap"), "fp32"),
     }
-    for function in (kernel._attend_to_split, kernel._join_splits):
+    log = io.StringIO()
+    for function, warps in ((kernel._attend_to_split, blocks["num_warps"]), (kernel._join_splits, 4)):
         signature = {name: types.get(name, "constexpr") for name in function.arg_names}
         own = {name: constants[name] for name in signature if name in constants}
-        compiled = triton.compile(
-            ASTSource(function, signature, own), target=GPUTarget("cuda", capability, 32)
-        )
+        # As at a launch, where Triton sees that torch's tensors are aligned.
+        aligned = {
+            (i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if "*" in kind
+        }
+        source, target = ASTSource(function, signature, own, aligned), GPUTarget("cuda", capability, 32)
+        with contextlib.redirect_stdout(log):
+            compiled = triton.compile(source, target=target, options={"num_warps": warps})
         assert compiled.asm["cubin"] and compiled.metadata.shared <= 64 * 1024  # a T4's shared memory
+    print(max(map(int, re.findall(r"(\d+) bytes spill stores", log.getvalue()))))
 
 
 if __name__ == "__main__":
@@ -92,4 +107,4 @@ if __name__ == "__main__":
     elif sys.argv[1] == "card":
         compare("cuda", ONLY_ON_A_CARD)
     else:
-        compile_for(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+        compile_for(int(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:]))

@@ -21,6 +21,7 @@ from modules.samplers.local.prefix_cache import Row
 from modules.samplers.local.slots import KeyValuePool
 
 STEPS_BETWEEN_LOOKS = 4  # on a card; each look makes the host wait, and may be followed by one upload
+SHORTEST_REACH = 256  # of a graph; a shorter one would save less than its capture costs
 
 
 def is_card(device: torch.device) -> bool:
@@ -70,7 +71,7 @@ class Decoder:
         self._recurrent, self._cache_argument = recurrent, cache_argument(backbone.decoder)
         self.states = [one.new_zeros(size, *one.shape[1:]) for one in recurrent.states()] if recurrent else []
         self._caches: dict[int, StateCache] = {}
-        self._replayed: dict[int, Callable[[], None]] | None = {} if graphs else None
+        self._replayed: dict[tuple[int, int], Callable[[], None]] | None = {} if graphs else None
         self._graphs: list[Any] = []
 
     def step(self, rows: int, reach: int) -> Tensor:
@@ -162,12 +163,15 @@ class Decoder:
         if self._replayed is None:
             self.step(rows, reach)
             return
-        if rows not in self._replayed:
+        # The kernel stops at each row's end. Without it a step copies all that its graph can reach.
+        reach = self.width if self._kernel.in_use else bucket(max(reach, SHORTEST_REACH), self._device)
+        shape = rows, min(reach, self.width)
+        if shape not in self._replayed:
             changed = [self._tokens, self._positions, self._growing, self._drawn, self._count]
             changed += [state[:rows] for state in self.states]
-            self._replayed[rows] = Replayed(partial(self.step, rows, self.width), changed, self._graphs)
+            self._replayed[shape] = Replayed(partial(self.step, *shape), changed, self._graphs)
         with _experts_without_waits(self._backbone.config):
-            self._replayed[rows]()
+            self._replayed[shape]()
 
     def close(self) -> None:
         """Its graphs refer back to it, so without this the pool would outlive the rollout."""

@@ -68,6 +68,7 @@ class Replayed:
         before = [tensor.clone() for tensor in self._changed]
         self._graph.replay()
         replayed = [tensor.clone() for tensor in (self._logits, *self._changed)]
+        del self._logits  # nothing reads them again, so later graphs may have their memory
         for tensor, saved in zip(self._changed, before, strict=True):
             tensor.copy_(saved)
         eager = [self._step(), *self._changed]

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from modules.model import rectangles
 from modules.model.rectangles import Weighing
-from modules.samplers.local.slots import KeyValuePool
+from modules.samplers.local.slots import MAX_COPIED_KEYS, KeyValuePool
 
 KERNEL_TOLERANCE = 0.02  # of the output's norm; bfloat16's rounding comes to a tenth of that
 
 
 def bags_serve(query: Tensor) -> bool:
-    """CUDA's own kernels for them are slow, and not every release has them in bfloat16."""
-    return not (query.is_cuda and torch.version.cuda)
+    """A card's kernels for them, AMD's too, are slow, and not every release has them in bfloat16."""
+    return query.is_cpu
 
 
 class CardKernel:
@@ -85,16 +85,17 @@ class StepLayout:
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float, how: Weighing
     ) -> Tensor:
         slots, mask = self._visible(how.window, query.dtype)
-        rows, heads, width = query.shape
-        keys, values = (states[slots].transpose(1, 2) for states in (keys, values))
-        if how.needs_scores:
-            return rectangles.by_scores(query[:, :, None], keys, values, mask, scale, how)[:, :, 0]
-        sharers = query.reshape(
-            rows, keys.shape[1], -1, width
-        )  # as one key head's queries, with no more copies
-        return nn.functional.scaled_dot_product_attention(sharers, keys, values, mask, scale=scale).reshape(
-            rows, heads, -1
-        )
+
+        def attend(query: Tensor, slots: Tensor, mask: Tensor) -> Tensor:
+            copies = keys[slots].transpose(1, 2), values[slots].transpose(1, 2)
+            if how.needs_scores:
+                return rectangles.by_scores(query[:, :, None], *copies, mask, scale, how)[:, :, 0]
+            sharers = query.unflatten(1, (keys.shape[1], -1))  # one key head's queries, with no more copies
+            output = nn.functional.scaled_dot_product_attention(sharers, *copies, mask, scale=scale)
+            return output.flatten(1, 2)
+
+        rows = max(1, MAX_COPIED_KEYS // slots.shape[1])  # a rollout's workspace holds no more
+        return torch.cat(list(map(attend, query.split(rows), slots.split(rows), mask.split(rows))))
 
     def _visible(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The slots that each row may see, (rows, keys), and a mask for their padding, (rows, 1, 1, keys)."""

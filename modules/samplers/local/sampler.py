@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from datamodules.checks import require_positive
@@ -14,7 +14,7 @@ from envs.errors import UserError
 from modules.model.architecture import attention_widths, cache_bytes_per_token, mlp_width
 from modules.model.attention import layout_inputs
 from modules.model.backbone import POLICY, Backbone
-from modules.model.projections import Factors, Projection
+from modules.model.projections import Copies, Factors, Projection, dequantized
 from modules.samplers.base import PolicySampler
 from modules.samplers.drawing import Replies
 from modules.samplers.local.decoding import Decoder, bucket, is_card
@@ -24,6 +24,7 @@ from modules.samplers.local.plain import sample_plain_rows
 from modules.samplers.local.prefix_cache import PrefixCache, Row
 from modules.samplers.local.slots import MAX_COPIED_KEYS, KeyValuePool, Segment, SlotBatch
 from modules.samplers.local.states import STATES_PER_ROW, SavedStates, state_shapes
+from modules.samplers.local.weight_copies import plan_copies, room_for_copies
 from modules.scoring.out_of_memory import WHAT_HELPS, retrying
 
 # Where the free memory is not known, as on a CPU. A token takes 36 KiB in Qwen2.5-3B.
@@ -53,6 +54,7 @@ class LocalSampler(PolicySampler):
         self.prefill_tokens = prefill_tokens
         self.cuda_graphs = cuda_graphs
         self._decoder: Decoder | None = None
+        self._copies: Copies = {}
         self._has_said_full = False
 
     def attach(self, backbone: Backbone, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -77,6 +79,11 @@ class LocalSampler(PolicySampler):
             self._max_rows = max(1, room // 2 // per_row)
             room -= min(rows, self._max_rows) * per_row
         self.capacity = self.cache_tokens or default_cache_tokens(config, dtype, room, rows * self._context)
+        self.copied_layers: dict[nn.Module, int] = {}
+        if is_card(device := self.backbone.device) and self.backbone.path != "plain":
+            spare = room - self.capacity * cache_bytes_per_token(config, dtype.itemsize)
+            batches = sorted({bucket(count, device) for count in range(1, rows + 1)})
+            self.copied_layers = plan_copies(self.backbone, batches, room_for_copies(free_bytes, spare))
         self._forget()
 
     @property
@@ -117,6 +124,15 @@ class LocalSampler(PolicySampler):
             self._forget()
 
     def _shrink(self, longest: int) -> None:
+        if self.copied_layers:  # they only save time
+            self.copied_layers = {}
+            self._forget()
+            warnings.warn(
+                "The GPU ran out of memory in a rollout. Going on without 16-bit copies of the weights, "
+                "which gives the same replies.",
+                stacklevel=1,
+            )
+            return
         if self.capacity <= longest and self.prefill_tokens <= SMALLEST_PREFILL:
             raise UserError(f"The GPU's memory cannot hold even one turn of {longest} tokens. {WHAT_HELPS}")
         self.capacity = max(longest, self.capacity // 2)
@@ -145,7 +161,11 @@ class LocalSampler(PolicySampler):
             rows = self._cache.admit(contexts[:at_once], settings.max_tokens, later)
             if len(rows) < len(waiting):
                 self._say_full(len(rows), len(waiting))
-            with self.backbone.sampling(self._casts):
+            self._copies = self._copies or {
+                layer: (fewest, dequantized(layer, self.backbone.dtype))
+                for layer, fewest in self.copied_layers.items()
+            }
+            with self.backbone.sampling(self._casts, self._copies):
                 samples += self._decode(
                     rows, Replies(waiting[: len(rows)], settings, self.tokenizer), settings
                 )
@@ -168,6 +188,7 @@ class LocalSampler(PolicySampler):
         self._pool = KeyValuePool(self.capacity)
         self._states = self._state_shapes and SavedStates(self.backbone, self._pool, self._state_shapes)
         self._casts: dict[Projection, Factors] = {}
+        self._copies = {}
         self._resting = ()
         self._drop_decoder()
 

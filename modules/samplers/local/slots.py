@@ -13,7 +13,7 @@ from modules.model.rectangles import PLAIN_SOFTMAX, Weighing
 
 Slots = Indices
 
-MAX_COPIED_KEYS = 16384  # by one call of attention, while prompts are read
+MAX_COPIED_KEYS = 16384  # by one call of attention
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ Its launch does not depend on the rows' lengths, so one CUDA graph serves contex
 
 # mypy: allow-untyped-defs
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -95,13 +97,26 @@ def _join_splits(
     tl.store(outputs + head * VALUE_WIDTH + place, output.to(outputs.dtype.element_ty), place < VALUE_WIDTH)
 
 
-def block_sizes(sharing: int, key_width: int, value_width: int) -> dict[str, int]:
-    """Triton's blocks are powers of two."""
-    heads, key_span, value_span = (
-        max(SMALLEST_DOT, triton.next_power_of_2(size)) for size in (sharing, key_width, value_width)
-    )
+@cache
+def uses_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    """Triton leaves out a T4's, and they have no exact float32."""
+    on_nvidia = device.type == "cuda" and not torch.version.hip
+    return dtype != torch.float32 and not (on_nvidia and torch.cuda.get_device_capability(device)[0] < 8)
+
+
+def block_sizes(sharing: int, key_width: int, value_width: int, tensor_cores: bool) -> dict[str, int]:
+    """Triton's blocks are powers of two.
+
+    Without tensor cores a product is worked out in registers, and those spill unless the heads go unpadded
+    and more warps share them.
+    """
+    key_span, value_span = (max(SMALLEST_DOT, triton.next_power_of_2(n)) for n in (key_width, value_width))
+    heads = max(SMALLEST_DOT if tensor_cores else 1, triton.next_power_of_2(sharing))
     keys = max(SMALLEST_DOT, min(64, ELEMENTS_PER_BLOCK // max(key_span, value_span)))
-    return {"HEADS": heads, "KEYS": keys, "KEY_SPAN": key_span, "VALUE_SPAN": value_span}
+    if not tensor_cores and heads >= SMALLEST_DOT:
+        keys = SMALLEST_DOT
+    spans = {"KEY_SPAN": key_span, "VALUE_SPAN": value_span}
+    return {"HEADS": heads, "KEYS": keys, **spans, "num_warps": 4 if tensor_cores else 8}
 
 
 def attend_in_pool(
@@ -113,7 +128,9 @@ def attend_in_pool(
     parts = query.new_empty(rows, heads, splits, value_width, dtype=torch.float32)
     tops, totals = (parts.new_empty(rows, heads, splits) for _ in range(2))
     outputs = query.new_empty(rows, heads, value_width)
-    blocks = block_sizes(heads // key_heads, key_width, value_width)
+    blocks = block_sizes(
+        heads // key_heads, key_width, value_width, uses_tensor_cores(query.device, query.dtype)
+    )
     _attend_to_split[rows, key_heads, splits](
         query.contiguous(), keys, values, table, positions, parts, tops, totals,
         slots, table.stride(0), scale, how.window or table.stride(0), how.cap or 1.0,
