@@ -3,7 +3,7 @@ configs: [configs/babyai_tiny.yaml]
 options: {trainer.check_val_every_n_epoch: 1000}
 grid:
   method:
-    SFT: {data.demos: 28, trainer.max_epochs: 10}
+    SFT: {data.demos: 24, trainer.max_epochs: 10}
     DAgger:
       phases.dagger_epochs: 8
       trainer.max_epochs: 18

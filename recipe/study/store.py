@@ -109,7 +109,7 @@ class Run:
             if self.sft:
                 new.take_history(self.sft.stored, self.config["phases"]["sft_epochs"] - 1)
                 copy_file(self.sft.stored.last, new.last)
-            if self.config["phases"]["dagger_epochs"]:  # all runs draw on what a hosted teacher has said
+            if self.config["data"]["teacher"] != "expert":  # all runs draw on what it has said
                 new.answers.symlink_to(Path("..", new.answers.name))
             for planned in (False, True):
                 new.write_digests(self.content, planned)
