@@ -1,14 +1,14 @@
-# SmolLM2-135M on WebShop, on a CPU: SFT, DAgger with the shop's expert, then RL. docs/results.md has the figures.
+# SmolLM2-135M on WebShop, on a CPU: SFT on many demonstrations, then RL. docs/results.md has the figures,
+# and says why it has no DAgger.
 seed_everything: 0
 trainer:
-  max_epochs: 8
-  check_val_every_n_epoch: 8
+  max_epochs: 5
+  check_val_every_n_epoch: 5
   num_sanity_val_steps: 0
 model:
   base_model: HuggingFaceTB/SmolLM2-135M-Instruct
   sft_lr: 1.0e-3
-  dagger_lr: 2.0e-4
-  lr: 5.0e-5
+  lr: 1.0e-4
   anneal_lr: true
   critic_layers: 2
   skip_flat_groups: true
@@ -20,8 +20,7 @@ data:
       layout: compact
   demos: 1500
   sft_minibatch_size: 4
-  episodes_per_epoch: 64
-  dagger_replays: 0 # the expert is free and the arithmetic is not
+  episodes_per_epoch: 96
   minibatch_size: 16
   val_episodes: 96
   parallel_episodes: 96
@@ -31,7 +30,6 @@ data:
   val_temperature: 0
 phases:
   sft_epochs: 1
-  dagger_epochs: 4
 kl:
   coef: 0
   track: false

@@ -290,9 +290,9 @@ def test_a_checkpoint_that_is_replaced_while_the_model_loads_is_not_mixed_with_t
 ):
     load, folder = Agent.load_weights, finished / "checkpoints"
 
-    def replacing(*args):
+    def replacing(*args, **options):
         shutil.copy(folder / "previous.ckpt", folder / "last.ckpt")
-        load(*args)
+        load(*args, **options)
 
     monkeypatch.setattr(Agent, "load_weights", replacing)
     with pytest.raises(UserError, match="since this command began"):

@@ -105,7 +105,7 @@ def test_a_mistake_is_named(tmp_path, text, message):
 
 
 def test_a_runs_digest_is_the_one_that_released_stores_have(tmp_path):
-    config = {"trainer": {"max_epochs": 3}, "phases": {"sft_epochs": 1}}
+    config = {"trainer": {"max_epochs": 3}, "phases": {"sft_epochs": 1}, "advantages": {"estimator": "gae"}}
     chosen = {"trainer.max_epochs": 3, "phases.sft_epochs": 1, "model.lr": 0.001}
     run = Store(tmp_path).run("../A b", Resolved(config, chosen), 7)
     assert (run.folder, run.sft.folder) == (
