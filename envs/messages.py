@@ -28,6 +28,10 @@ class Observation:
     tool_choice: str = "auto"  # or `none` or `required`
     tool_name: str | None = None  # of the one that is required
     settings: Mapping[str, Any] = field(default_factory=dict)  # of sampling, which a client has asked for
+    schema: dict[str, Any] | None = None  # JSON's, which a reply with no call must fit
+    parallel_calls: bool = True  # without it, only a reply's first call counts
+    prefill: str = ""  # text that the reply must begin with
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # in place of the run's
 
     def __str__(self) -> str:
         return "\n".join(message["content"] for message in unanswered(self.messages))
@@ -46,6 +50,7 @@ class Reply:
     is_cut: bool = False  # by a limit on its tokens
     is_last: bool = False  # the turn limit allows no other
     usage: tuple[int, int] = (0, 0)  # the tokens of the prompt, and its own
+    stop: str | None = None  # the one of the observation's that ended it
 
     def __str__(self) -> str:
         return self.text
