@@ -1,11 +1,14 @@
 """A model behind an OpenAI-compatible URL."""
 
+import json
 import os
-from functools import cached_property, partial
+from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from envs.awaiting import awaited
 from envs.errors import EnvFault, UserError
+from envs.hosted_wire import PLACEHOLDERS, answer_in, cut_at, request_for, status_in
 from envs.messages import Message, Observation
 
 if TYPE_CHECKING:  # it is slow to import, and few runs need it
@@ -13,6 +16,7 @@ if TYPE_CHECKING:  # it is slow to import, and few runs need it
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 RETRIES = 5
+OUR_FIELDS = ("model", "messages", "tools", "stream", "n")
 
 
 class Hosted:
@@ -23,6 +27,8 @@ class Hosted:
         model: Its name there; null is the only one that the server has.
         temperature: Null leaves it to the server.
         stop: Text that ends a reply.
+        extra_body: More fields for each request, such as `{reasoning_effort: none}`. One that is null is
+            never sent.
     """
 
     def __init__(
@@ -31,11 +37,13 @@ class Hosted:
         model: str | None = None,
         temperature: float | None = None,
         stop: list[str] | None = None,
+        extra_body: dict[str, Any] | None = None,
     ) -> None:
         self.model, self._url = model, url.rstrip("/").removesuffix("/chat/completions")
         given = {"temperature": temperature, "stop": stop or None}
-        self._usual: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        self._given, self._has_answered = dict(self._usual), False
+        self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        self._given |= _checked(extra_body or {})
+        self._has_answered, self._demanded = False, frozenset[str]()
 
     @property
     def identity(self) -> list[Any]:
@@ -50,28 +58,37 @@ class Hosted:
         if client := vars(self).pop("_client", None):
             awaited(client.close())
 
-    async def answer(self, observation: Observation) -> Message:
-        """The assistant's message, with its `finish_reason`."""
+    async def answer(self, observation: Observation, own: Mapping[int, Message] | None = None) -> Message:
+        """The assistant's message, with `finish_reason` and `usage`, which holds the service's counts of
+        `prompt_tokens` and `completion_tokens`. `flaw_in` says whether it is whole.
+
+        `own` has this model's earlier answers, by their places among the messages. They go back as they came.
+        """
         import openai
 
-        request = _request_for(observation)
-        create = partial(self._client.chat.completions.create, model=self.model or "")
-        try:
+        while True:
+            demanded = self._demanded
+            body = request_for(observation, own or {}, demanded) | self._given
             try:
-                completion = await create(**self._usual | request)
-            except openai.BadRequestError as error:
-                if error.param != "temperature":
-                    raise
-                self._usual.pop("temperature", None)  # some reasoning models take none
-                completion = await create(**self._usual | request)
-        except openai.APIError as error:
-            raise self._described(error) from None
-        if not getattr(completion, "choices", None):
+                response = await self._client.chat.completions.with_raw_response.create(
+                    model=self.model or "",
+                    messages=body.pop("messages"),
+                    extra_body={name: value for name, value in body.items() if value is not None},
+                )
+                break
+            except openai.APIError as error:
+                missed = {name for name in PLACEHOLDERS if name in _words_of(error)} - demanded
+                if not (missed and isinstance(error, openai.BadRequestError)):
+                    raise self._described(error) from None
+                self._demanded |= missed
+        if not (answer := answer_in(response.content)):
+            if self._has_answered:
+                raise EnvFault(f"The model at {self._url} failed: it answered with no chat completion.")
             raise UserError(
                 f"The model at {self._url} answers with no chat completion. Does its URL end in /v1?"
             )
-        self._has_answered, choice = True, completion.choices[0]
-        return choice.message.model_dump(exclude_none=True) | {"finish_reason": choice.finish_reason}
+        self._has_answered = True
+        return cut_at(answer, observation.stop)  # here, since some services refuse `stop`
 
     @property
     def _key(self) -> str:
@@ -81,7 +98,12 @@ class Hosted:
     def _client(self) -> "openai.AsyncOpenAI":
         import openai
 
-        return openai.AsyncOpenAI(base_url=self._url, api_key=self._key or "unused", max_retries=RETRIES)
+        return openai.AsyncOpenAI(
+            base_url=self._url,
+            api_key=self._key or "unused",
+            max_retries=RETRIES,
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"response": [_own_up]}),
+        )
 
     async def _list_models(self) -> None:
         import openai
@@ -105,26 +127,34 @@ class Hosted:
     def _described(self, error: "openai.APIError") -> Exception:
         import openai
 
-        text = f"The model at {self._url} failed: {error}"
+        text = f"The model at {self._url} failed: {_words_of(error)}"
         text = text.replace(self._key, "[the key]") if self._key else text
         if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
             return UserError(f"{text} The key is read from {KEY_VARIABLE}.")
+        status = getattr(error, "status_code", None)
+        if status in (400, 422) and not self._has_answered:
+            text += " To add or remove a request's field, set `extra_body`, or --player_extra_body in `play`."
         is_unreachable = isinstance(error, openai.APIConnectionError) and not self._has_answered
-        return (
-            UserError(text) if is_unreachable or isinstance(error, openai.NotFoundError) else EnvFault(text)
-        )
+        return UserError(text) if is_unreachable or status in (402, 404) else EnvFault(text)
 
 
-def _request_for(observation: Observation) -> dict[str, Any]:
-    named = {"type": "function", "function": {"name": observation.tool_name}}
-    body = {
-        "messages": [
-            {key: value for key, value in one.items() if key not in ("reasoning_content", "name")}
-            for one in observation.messages
-        ],
-        "tools": observation.tools,
-        "tool_choice": named if observation.tool_name else observation.tool_choice.replace("auto", ""),
-        "stop": list(observation.stop),
-        "max_completion_tokens": observation.max_tokens,
-    }
-    return {name: value for name, value in body.items() if value}
+def _words_of(error: "openai.APIError") -> str:
+    """The client quotes only an error in OpenAI's own shape, and Gemini's, for one, is a list."""
+    is_quoted = not error.body or (isinstance(error.body, dict) and error.body.get("message"))
+    return str(error) if is_quoted else f"{error} - {error.body!s:.2000}"
+
+
+def _checked(extra_body: dict[str, Any]) -> dict[str, Any]:
+    if ours := [name for name in OUR_FIELDS if name in extra_body]:
+        raise UserError(f"A hosted model's extra_body cannot set `{ours[0]}`.")
+    try:
+        json.dumps(extra_body, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"A hosted model's extra_body must be JSON: {error}.") from error
+    return extra_body
+
+
+async def _own_up(response: Any) -> None:
+    """An error that came with status 200 gets its true status, so that the client retries or raises it."""
+    if response.status_code == 200 and response.request.method == "POST":
+        response.status_code = status_in(await response.aread())

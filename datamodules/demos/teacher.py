@@ -20,6 +20,7 @@ from envs.awaiting import begin
 from envs.base import Traits
 from envs.errors import EnvFault, UserError, describe_fault
 from envs.hosted import Hosted
+from envs.hosted_wire import flaw_in
 from envs.messages import Message, Observation
 
 AT_ONCE = 8  # questions to a hosted teacher
@@ -158,10 +159,8 @@ def _lesson(question: Question, answer: str | Message | EnvFault, rules: Rules) 
     """Or why there is none."""
     if isinstance(answer, EnvFault):
         return str(answer)
-    if not isinstance(answer, str) and (
-        answer.get("refusal") or answer.get("finish_reason") in ("length", "content_filter")
-    ):
-        return "Its reply was refused, filtered or cut short"
+    if not isinstance(answer, str) and (flaw := flaw_in(answer)):
+        return f"Its reply {flaw}"
     try:
         turn = question.exchange.otherwise(checked_answer(answer))
     except EnvFault as fault:
@@ -183,4 +182,6 @@ def _key(hosted: Hosted, observation: Observation) -> str:
         for message in observation.messages
     ]
     asked = [hosted.identity, messages, observation.tools, observation.tool_choice, observation.tool_name]
+    if observation.stop or observation.max_tokens:
+        asked += [list(observation.stop), observation.max_tokens]
     return digest(json.dumps(asked, sort_keys=True)).hex()

@@ -46,6 +46,7 @@ class Game:
         self.conversation = Conversation(rules, "", "")  # until then
         self.info: Info = {}  # the environment's latest
         self.questions: list[Question] = []  # one for each turn, in DAgger
+        self.flaw = ""  # of the first reply that its writer refused, cut or left empty
         self._refusals = 0  # of observations that do not fit, since the last turn
         # Held-out episodes earn the environment's own rewards, so that runs of any density compare.
         self._density = (

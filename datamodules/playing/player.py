@@ -12,6 +12,7 @@ from typing import Any
 from datamodules.playing.game import Game
 from envs.awaiting import started
 from envs.errors import EnvFault
+from envs.hosted_wire import flaw_in
 from envs.messages import Message, Observation, tidy_messages
 
 
@@ -50,7 +51,9 @@ class Player:
     def take(self, game: Game, answer: Future[Any]) -> None:
         """A player's fault costs only the episode."""
         with game.failing_alone():
-            game.play(self._checked(answer.result()))
+            if isinstance(given := answer.result(), Mapping):
+                game.flaw = game.flaw or flaw_in(given)
+            game.play(self._checked(given))
 
     def _checked(self, answer: Any) -> str | Message:
         return checked_answer(answer)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from datamodules.checks import require_non_negative, require_positive
 from datamodules.demos.from_expert import Expert
@@ -29,6 +30,7 @@ def play(
     player_model: str | None = None,
     only_successes: bool = False,
     at_once: int = 8,
+    player_extra_body: dict[str, Any] | None = None,
 ) -> None:
     """Shows episodes, played by the model, by the expert, by you, by a hosted model or by a class of yours.
 
@@ -43,6 +45,7 @@ def play(
         player_model: The hosted model's name; null is the server's only one.
         only_successes: Saves no other episode.
         at_once: Episodes that a hosted model or your class plays at one time.
+        player_extra_body: More fields for each request to the hosted model, such as `{temperature: 0}`.
     """
     require_positive("play", episodes=episodes, at_once=at_once)
     require_non_negative("play", first=first)
@@ -52,8 +55,10 @@ def play(
             "--player must be model, expert, human, a URL that starts with http or a class's import path, "
             f"not {player}."
         )
-    if (player_model and not is_hosted) or (only_successes and not save):
-        raise UserError("--player_model needs --player=URL, and --only_successes needs --save.")
+    if (player_model or player_extra_body) and not is_hosted:
+        raise UserError(f"--player_{'model' if player_model else 'extra_body'} needs --player=URL.")
+    if only_successes and not save:
+        raise UserError("--only_successes needs --save.")
     split = split or ("train" if save else "val")
     if save and split != "train":
         raise UserError(f"Demonstrations from the {split} split would leak into training. Use --split=train.")
@@ -74,7 +79,11 @@ def play(
     if not (tasks := [_task(split, number, setup.data.seed) for number in numbers[first:]]):
         raise UserError(f"--first={first} is past the {split} split's last task.")
     playground = setup.data.playground
-    guest = hosted_player(player, player_model, playground, split) if is_hosted else own_player(player)
+    guest = (
+        hosted_player(player, player_model, player_extra_body, playground)
+        if is_hosted
+        else own_player(player)
+    )
     let_play(guest, tasks, playground, at_once, file)
 
 

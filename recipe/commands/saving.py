@@ -39,7 +39,8 @@ class DemoFile:
 
     def add(self, game: Game) -> bool:
         episode = game.episode
-        if episode.failed or not episode.trainable or (self._only_successes and not episode.success):
+        is_sound = episode.trainable and not (episode.failed or game.flaw)
+        if not is_sound or (self._only_successes and not episode.success):
             return False
         facts = {"task": episode.task, "return": episode.total_reward, "success": episode.success}
         facts["number"] = game.task.seed - FIRST_TRAINING_SEED

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from datamodules.playground import Playground
 from datamodules.playing.collector import collect
@@ -9,7 +10,6 @@ from datamodules.playing.game import Game
 from datamodules.playing.hosted import HostedPlayer
 from datamodules.playing.player import Player
 from datamodules.playing.task import Task
-from envs.base import Split
 from envs.errors import UserError, describe_fault, printable
 from envs.hosted import Hosted
 from envs.tasks.functions import resolved
@@ -18,9 +18,10 @@ from recipe.analysis.results import evaluation_table
 from recipe.commands.saving import DemoFile
 
 
-def hosted_player(url: str, model: str | None, playground: Playground, split: Split) -> Player:
-    options = playground.options
-    return HostedPlayer(Hosted(url, model, options.temperature_in(split), options.stop_strings))
+def hosted_player(
+    url: str, model: str | None, extra_body: dict[str, Any] | None, playground: Playground
+) -> Player:
+    return HostedPlayer(Hosted(url, model, extra_body=extra_body), playground.options.stop_strings or ())
 
 
 def own_player(path: str) -> Player:
@@ -44,10 +45,11 @@ def let_play(
             episode.error
             or f"{'success' if episode.success else 'no success'}, return {episode.total_reward:g}"
         )
-        saved = ", saved" * bool(file and file.add(game))
-        print(
-            printable(f"Task {episode.task!r}, in {len(episode.turns)} turns: {outcome}{saved}"), flush=True
-        )
+        if file and file.add(game):
+            outcome += ", saved"
+        elif game.flaw:
+            outcome += f"{', not saved' * bool(file)}. A reply {game.flaw}"
+        print(printable(f"Task {episode.task!r}, in {len(episode.turns)} turns: {outcome}"), flush=True)
 
     rules = replace(playground.rules, reward_density="per_turn")
     pacing = replace(playground.pacing, parallel_episodes=at_once)
