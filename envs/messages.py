@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from envs.parts import spread
+
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
@@ -147,6 +149,7 @@ def _tidy(given: Any, number: int) -> Message:
     role = _ROLES.get(str(fields.get("role")))
     if role is None:
         raise ValueError(f"has the role {fields.get('role')!r:.40}, not system, user, assistant or tool")
+    fields = spread(fields, role)
     message: Message = {"role": role, "content": _text(fields.get("content"), role)}
     if role == "tool":
         return message | {key: str(fields[key]) for key in ("tool_call_id", "name") if fields.get(key)}
@@ -168,10 +171,6 @@ def _tidy(given: Any, number: int) -> Message:
 
 
 def _text(content: Any, role: str) -> str:
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "".join(part["text"] for part in content)
     if isinstance(content, str) or (content is None and role in ("assistant", "tool")):
         return content or ""
     if role == "tool":
@@ -180,6 +179,7 @@ def _text(content: Any, role: str) -> str:
 
 
 def _call(given: Any, spare_id: str) -> dict[str, Any]:
+    given = _from_json(given, "has a call that")
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError('has a call with no "name"')

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,10 +10,12 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from datamodules.chat.replies import THINK_END
+from datamodules.demos.spellings import is_unweighted, respelt
+from envs.dataset_rows import dataset_rows
 from envs.errors import UserError
 from envs.messages import Message, Tool, tidy_messages, tidy_tools
-from envs.tables import Place, dataset_rows, file_rows
+from envs.padding import unpadded_calls, unpadded_tools, was_tabled, without_nulls
+from envs.tables import Place, file_rows
 
 MAX_FILE_BYTES = 2**31
 MAX_MESSAGES = 10_000
@@ -31,15 +33,13 @@ class Conversation:
     where: str  # its place in words, for a message
 
 
-def read_conversations(path: Path, max_chars: int) -> list[Conversation]:
+def read_conversations(path: Path, max_chars: int, usual_tools: Sequence[Tool] = ()) -> list[Conversation]:
     if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"data.demos, {path}, is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB.")
     conversations, what = [], "data.demos"
     for place, row in dataset_rows(str(path), None, "train", what) if path.is_dir() else _rows(path, what):
         try:
-            conversations.append(
-                _conversation(_decoded(row if place.line else _without_nulls(row)), place, max_chars)
-            )
+            conversations.append(_conversation(row, place, max_chars, usual_tools))
         except (ValueError, TypeError) as error:  # Arrow has types that JSON lacks
             raise UserError(f"{path}, {place}: {error}") from error
     if not conversations:
@@ -72,7 +72,7 @@ def _rows(path: Path, what: str) -> Iterable[tuple[Place, Any]]:
 
 def _decoded(row: Any) -> dict[str, Any]:
     """A table holds a list as JSON text, whole or item by item, and an empty cell for none."""
-    fields = dict(row) if isinstance(row, dict) else {}
+    fields = {name: one for name, one in row.items() if one is not None} if isinstance(row, dict) else {}
     for name in ("messages", "conversations", "tools", "functions"):
         try:
             if isinstance(value := fields.get(name), str):
@@ -84,23 +84,23 @@ def _decoded(row: Any) -> dict[str, Any]:
     return fields
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others, with nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(one) for key, one in value.items() if one is not None}
-    return [_without_nulls(one) for one in value] if isinstance(value, list) else value
-
-
-def _conversation(fields: dict[str, Any], place: Place, max_chars: int) -> Conversation:
+def _conversation(row: Any, place: Place, max_chars: int, usual_tools: Sequence[Tool]) -> Conversation:
+    fields = _decoded(row)
     listed = fields.get("messages") or fields.get("conversations")
     if not isinstance(listed, list):
         raise ValueError('expected an object with a list of "messages" or "conversations"')
     if len(listed) > MAX_MESSAGES:
         raise ValueError(f"{len(listed):,} messages are over the limit of {MAX_MESSAGES:,}")
-    messages = tidy_messages(_from_sharegpt(listed))
+    is_tabled, tools = was_tabled(listed), fields.get("tools", fields.get("functions"))
+    if tools is not None:
+        tools = unpadded_tools(
+            tidy_tools(tools), is_tabled and tools in (row.get("tools"), row.get("functions"))
+        )
+    listed = respelt(listed)
+    messages = _tidy(listed, usual_tools if tools is None else tools, is_tabled)
     for number, (message, given) in enumerate(zip(messages, listed, strict=True), start=1):
         _check_length(message, number, max_chars)
-        if message["role"] == "assistant" and _is_unweighted(given, number):
+        if message["role"] == "assistant" and is_unweighted(given, number):
             message["weight"] = 0
     system = messages.pop(0)["content"] if messages[0]["role"] == "system" else None
     if (
@@ -110,16 +110,29 @@ def _conversation(fields: dict[str, Any], place: Place, max_chars: int) -> Conve
         system = _check_length(message, 0, max_chars)["content"]
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError("there is no assistant message to learn from")
-    tools = fields.get("tools", fields.get("functions"))
     return Conversation(
         "#".join(str(part) for part in place if part),
         system,
         unanswered=messages[-1]["role"] != "assistant",
         unread=fields.get("system") not in (None, "", system),
         messages=messages,
-        tools=None if tools is None else tidy_tools(tools),
+        tools=tools,
         where=str(place),
     )
+
+
+def _tidy(listed: list[Message], tools: Sequence[Tool], is_tabled: bool) -> list[Message]:
+    """A table pads objects, such as a result, and leaves JSON text alone."""
+    if is_tabled:
+        listed = [one | {"content": without_nulls(one["content"])} for one in listed]
+    calls = [[one.get("tool_calls"), one.get("function_call")] for one in listed]
+    return unpadded_calls(tidy_messages(listed), tools, is_tabled and _has_object_arguments(calls))
+
+
+def _has_object_arguments(value: Any) -> bool:
+    if isinstance(value, dict):
+        return isinstance(value.get("arguments"), dict) or _has_object_arguments(value.get("function"))
+    return isinstance(value, list) and any(map(_has_object_arguments, value))
 
 
 def _check_length(message: Message, number: int, max_chars: int) -> Message:
@@ -131,39 +144,3 @@ def _check_length(message: Message, number: int, max_chars: int) -> Message:
             f"message {number} has {longest:,} characters, over data.max_observation_chars={max_chars}"
         )
     return message
-
-
-def _is_unweighted(reply: dict[str, Any], number: int) -> bool:
-    marks = [reply[key] for key in ("weight", "loss", "train") if reply.get(key) is not None]
-    if any(mark not in (0, 1) for mark in marks):
-        raise ValueError(f"message {number} has the weight {marks[0]!r:.20}, which can be only 0 or 1")
-    return 0 in marks
-
-
-def _from_sharegpt(listed: list[Any]) -> list[Any]:
-    """In OpenAI's names. A `function_call` that is no JSON is a reply, and what follows it a user's."""
-    messages, is_calling = [], False
-    for given in listed:
-        message = dict(given) if isinstance(given, dict) else {}
-        role = message.setdefault("role", message.get("from"))
-        text = message.setdefault("content", message.get("value"))
-        if role == "function_call":
-            message |= {"role": "assistant", **_as_calls(text)}
-        elif role == "observation":
-            message["role"] = "tool" if is_calling else "user"
-        is_calling = bool(message.get("tool_calls")) or (is_calling and message["role"] == "tool")
-        messages.append(message)
-    return messages
-
-
-def _as_calls(value: Any) -> dict[str, Any]:
-    thought, closed, text = (
-        value.rpartition(THINK_END) if isinstance(value, str) else ("", "", json.dumps(value))
-    )
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    calls = parsed if isinstance(parsed, list) else [parsed]
-    are_calls = calls and all(isinstance(call, dict) and "name" in call for call in calls)
-    return {"content": thought + closed + "\n\n" * bool(closed), "tool_calls": calls} if are_calls else {}

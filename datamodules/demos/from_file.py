@@ -6,6 +6,7 @@ from pathlib import Path
 from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.chat.arranging import one_call_each
+from datamodules.chat.markers import SPELT, WRAPPED, Markers
 from datamodules.chat.replies import THINK_END
 from datamodules.demos.files import Conversation, read_conversations
 from datamodules.demos.losses import warn_of_each
@@ -23,7 +24,11 @@ def read_demos(
     path: Path, instructions: str, rules: Rules, tools: Sequence[Tool] = (), traits: Traits | None = None
 ) -> list[Episode]:
     """Rows without a system message get `instructions`, and those that name no tools get `tools`."""
-    rows = read_conversations(path, rules.max_observation_chars)
+    rows = read_conversations(path, rules.max_observation_chars, tools)
+    markers = Markers(rules.chat)
+    for row in rows:
+        if markers.wrap(row.messages):
+            raise UserError(f"{path}, {row.where}: a prompt {WRAPPED}")
     if rules.guard:
         rows = _without_held_out(path, rows, rules.guard, traits)
     episodes = [Episode(task=f"{path.name}:{row.place}", group=group) for group, row in enumerate(rows)]
@@ -40,6 +45,7 @@ def read_demos(
     faults = {
         "end with a message that has no reply, which is left out": [row.unanswered for row in rows],
         'have a "system" beside their messages, which is left out': [row.unread for row in rows],
+        SPELT: [markers.are_in(row.messages) for row in rows],
         "have reasoning, which is left out, because this template's prompt closes the think block. Set "
         "data.chat_template_kwargs={enable_thinking: true} to train on it": [
             not rules.chat.form.allows_reasoning

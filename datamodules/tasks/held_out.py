@@ -13,6 +13,7 @@ from datamodules.playing.game import Game
 from datamodules.playing.guard import Guard, Opening
 from datamodules.playing.rules import Rules
 from datamodules.playing.task import Task, derive_seed
+from datamodules.tasks.marked_prompts import name_marked_prompts
 from datamodules.workers.pool import EnvPool
 from envs.base import FIRST_TEST_SEED, FIRST_TRAINING_SEED, Split, Traits
 from envs.errors import UserError
@@ -34,6 +35,7 @@ def held_out_task(split: Split, index: int, run_seed: int, member: int = 0) -> T
 
 def distinct_tasks(split: Split, count: int, pool: EnvPool, rules: Rules, at_once: int) -> list[int]:
     """The indices of `count` distinct tasks, or of all that a smaller split has. It only resets."""
+    name_marked_prompts(pool.traits(), split, rules.chat)
     if rows := pool.traits().rows:  # a reset would run a user's program
         indices: Iterable[int] = range(rows.count(split))
         if split == "train" and (guard := rules.guard):  # a barred one would give way to a repeat of another

@@ -6,6 +6,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.playing.conversation import Conversation
 from datamodules.playing.rules import Rules
+from datamodules.tasks.marked_prompts import name_marked_prompts
 from envs.base import Split, Traits
 from envs.errors import UserError
 from envs.messages import Observation
@@ -17,6 +18,7 @@ NAMED = 5
 
 
 def name_long_prompts(traits: Traits, split: Split, rules: Rules, max_failure_rate: float) -> None:
+    name_marked_prompts(traits, split, rules.chat)
     for _, own in traits.leaves():
         if not (own.rows and (places := _too_long(own, split, rules))):
             continue

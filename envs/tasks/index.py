@@ -4,7 +4,7 @@ import hashlib
 import json
 import pickle
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from os import PathLike, fspath
 from pathlib import Path
@@ -17,7 +17,7 @@ from envs.hosting.memo import once
 from envs.tasks.questions import Asked, Question, guess_question, opening_of, question_in
 from envs.tasks.rows import Row, rows_of, stamp_of
 
-INDEX_FORMAT = 3
+INDEX_FORMAT = 4
 BUCKETS = 10  # one is for validation, and one for testing
 MOST_SPELLINGS = 2  # of a question, on average
 _TASK_ID = "lower(hex(substr(id, 1, 6)))"  # `_task_id`, in SQL
@@ -69,6 +69,12 @@ class TaskIndex:
         numbers = self._select("number from rows where split = ? order by size desc", split)
         for [number] in numbers if self.is_prompt else ():
             [[origin, row]] = self._select("origin, row from rows where number = ?", number)
+            yield origin, pickle.loads(row)[self.key]
+
+    def prompts_that_may_hold(self, texts: Sequence[str], split: Split) -> Iterator[tuple[str, Any]]:
+        """Likewise. A pickle holds text as it is, so most rows need not be loaded."""
+        query = f"origin, row from rows where split = ? and ({' or '.join(['instr(row, ?)'] * len(texts))})"
+        for origin, row in self._select(query, split, *map(str.encode, texts)) if self.is_prompt else ():
             yield origin, pickle.loads(row)[self.key]
 
     def traits(self) -> dict[str, Any]:

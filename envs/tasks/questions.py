@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from envs.messages import Message, calls_of, tidy_messages
+from envs.padding import was_tabled, without_nulls
 from envs.tasks.rows import Row
 
 Asked = tuple[str, ...]
@@ -42,7 +43,7 @@ def opening_of(prompt: Any) -> list[Message]:
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list) or not prompt:
         raise ValueError(f"a prompt must be text or a list of messages, not {prompt!r:.40}")
-    messages = tidy_messages(prompt)
+    messages = tidy_messages(without_nulls(prompt) if was_tabled(prompt) else prompt)
     if messages[-1]["role"] not in ("user", "tool"):
         raise ValueError("a prompt must end with the user's message, or the model would be shown its answer")
     return messages

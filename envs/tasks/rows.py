@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from envs.dataset_rows import dataset_rows, is_one_saved_split
 from envs.errors import UserError
-from envs.tables import SUFFIXES, Placed, dataset_rows, file_rows
+from envs.tables import SUFFIXES, Placed, file_rows
 from envs.versions import sha256_of
 
 Row = dict[str, Any]
@@ -66,5 +67,6 @@ def _path_of(source: str) -> Path:
 def _dataset(source: str, split: str) -> Placed:
     if (named := _DATASET.fullmatch(source)) is None:
         raise UserError(f"A dataset is named as NAME, NAME:CONFIG or NAME:CONFIG@SPLIT, not {source}.")
-    split = named["split"] or {"val": "validation"}.get(split, split)
-    return dataset_rows(str(Path(named["name"]).expanduser()), named["config"], split, "the tasks")
+    path = Path(named["name"]).expanduser()
+    usual = "train" if is_one_saved_split(path) else {"val": "validation"}.get(split, split)
+    return dataset_rows(str(path), named["config"], named["split"] or usual, "the tasks")
