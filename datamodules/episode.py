@@ -105,6 +105,19 @@ class Turn:
         self.credit = replace(self.credit, loss_advantages=given.expand_as(own).clone())
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """What the judge made of an episode."""
+
+    score: float | None = None  # in training, where it is in the last turn's reward too
+    win: float | None = None  # on a held-out task, from 0 to 1
+    orders: tuple[float, ...] = ()  # the same when it was shown first, and second, if the judge was asked
+    reasons: tuple[str, ...] = ()
+    cut: bool = False  # it was too long for the judge to see whole
+    fault: str = ""  # why the judge gave none
+    penalties: float = 0.0  # what its format and context penalties came to
+
+
 @dataclass(eq=False)
 class Episode:
     """One attempt at one task. Episodes of a rollout with the same `group` played the same task."""
@@ -131,6 +144,7 @@ class Episode:
     forfeit: float = 0.0  # the return of a failure that has no turn to bear it
     row: dict[str, Any] | None = None  # the task's, as its file has it
     messages: list[Message] = field(default_factory=list)  # what a reward would get, once it has been played
+    verdict: Verdict | None = None  # where the run has a judge
 
     def add(self, turn: Turn) -> None:
         """Its prompt is stored as what it adds to the turn before, so memory follows distinct tokens."""

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from datamodules.episode import Episode, Phase, Turn
+from datamodules.episode import Episode, Phase, Turn, Verdict
 
 EPISODE_FORMAT = 1
 
@@ -25,6 +25,7 @@ def episode_line(episode: Episode, epoch: int, phase: Phase, token_ids: bool) ->
         **({"error": episode.error} if episode.end == "error" else {}),
         **({"unscored": True} if episode.unscored else {}),
         **({"metrics": episode.metrics} if episode.metrics else {}),
+        **({"judge": verdict} if (verdict := _verdict_row(episode.verdict or Verdict())) else {}),
         "turns": [_turn_row(turn, token_ids) for turn in episode.turns],
         **({"final_observation": episode.final_observation} if episode.final_observation else {}),
     }
@@ -36,6 +37,14 @@ def _as_json(row: dict[str, Any]) -> dict[str, Any]:
     """A task's row in JSON's own types. NaN is how a table says that a cell is empty."""
     text = json.dumps(row, default=lambda cell: cell.hex() if isinstance(cell, bytes) else str(cell))
     return json.loads(text, parse_constant=lambda name: None if name == "NaN" else name)
+
+
+def _verdict_row(verdict: Verdict) -> dict[str, Any]:
+    figures = {name: value for name in ("score", "win") if (value := getattr(verdict, name)) is not None}
+    others = {
+        name: value for name in ("orders", "reasons", "cut", "fault") if (value := getattr(verdict, name))
+    }
+    return figures | others
 
 
 def _turn_row(turn: Turn, token_ids: bool) -> dict[str, Any]:

@@ -49,6 +49,11 @@ class Hooks:
     def __init__(self, trainer: Trainer | None = None) -> None:
         self._trainer = trainer
 
+    @property
+    def pay(self) -> bool:
+        """Whether a callback may give rewards."""
+        return any(map(self.are_set_for, ("on_episodes_played", "on_rollout_scored")))
+
     def are_set_for(self, hook: str) -> bool:
         inherited = getattr(RolloutCallback, hook)
         return any(getattr(own, "__func__", None) is not inherited for own in self._methods(hook))

@@ -19,6 +19,10 @@ class Ledger:
     def keep_with(self, stored: Mapping[str, Any], store: Callable[[str, Any], None]) -> None:
         self.answers, self._store = dict(stored), store
 
+    def unpaid(self, keys: Iterable[str]) -> set[str]:
+        """Those that `afford` would count."""
+        return {key for key in keys if not (key in self._asked and key in self.answers)}
+
     def afford(self, keys: Iterable[str], most: int) -> list[str]:
         """Those that were asked before, and the first of the others until `most` are spent in all."""
         afforded = []

@@ -18,8 +18,9 @@ from datamodules.workers.pool import EnvFactory, EnvPool
 from envs.base import Split
 from envs.errors import UserError
 from envs.hosted import Hosted
+from envs.judge import Judge
 
-USUAL_GROUP_SIZE = 4
+USUAL_GROUP_SIZE, JUDGED_GROUP_SIZE = 4, 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class DataOptions:
         env: Makes one instance of the environment. A run of SFT alone, on a file, needs none.
         val_env: Makes the environment for held-out tasks, if that is a different one.
         episodes_per_epoch: Episodes played in each epoch after SFT.
-        group_size: Episodes that play the same task; null is 4, or else 2 or 1, to divide the epoch's.
+        group_size: Episodes that play the same task; null is 4, or 8 with a judge, and is halved until it
+            divides the epoch's.
         minibatch_size: Episodes in one optimiser step.
         passes: Times that each epoch's episodes are trained on in RL and the critic's warm-up.
         sft_minibatch_size: Episodes in one optimiser step of SFT or DAgger; null is `minibatch_size`.
@@ -72,6 +74,8 @@ class DataOptions:
         max_labels: The most questions that a hosted teacher is asked in the whole run.
         dagger_replays: For each step of DAgger on new episodes, it takes this many on draws from all its
             episodes so far and the demonstrations.
+        judge: Scores each group's episodes side by side: an `envs.Judge`, or the import path of
+            `judge(task, conversations)`. Unless you choose an estimator, it makes that `grpo`.
     """
 
     env: EnvFactory | None = None
@@ -112,6 +116,7 @@ class DataOptions:
     teacher: Literal["expert"] | Hosted = "expert"
     max_labels: int = 2000
     dagger_replays: int = 3
+    judge: Judge | str | None = None
 
     def __post_init__(self) -> None:
         if self.env is None and self.val_env is None:
@@ -150,6 +155,11 @@ class DataOptions:
                 f"data.episodes_per_epoch={self.episodes_per_epoch} must be a multiple of "
                 f"data.group_size={self.group_size}."
             )
+        if self.judge and self.episodes_a_task < 2:
+            raise UserError(
+                "data.judge compares episodes of one task, so data.group_size must be at least 2, and divide "
+                "data.episodes_per_epoch. A score for one episode alone is the environment's reward."
+            )
         if self.val_episodes % self.val_group_size:
             raise UserError(
                 f"data.val_episodes={self.val_episodes} counts every play, so it must be a multiple of "
@@ -166,7 +176,8 @@ class DataOptions:
 
     @property
     def episodes_a_task(self) -> int:
-        return self.group_size or math.gcd(self.episodes_per_epoch, USUAL_GROUP_SIZE)
+        usual = JUDGED_GROUP_SIZE if self.judge else USUAL_GROUP_SIZE
+        return self.group_size or math.gcd(self.episodes_per_epoch, usual)
 
     @property
     def demos_a_step(self) -> int:

@@ -1,6 +1,8 @@
 """A run's environments, with the rules for playing them. Commands use it without a Trainer."""
 
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
@@ -30,7 +32,9 @@ from datamodules.tasks.held_out import distinct_tasks, guard_rows, guard_seeds, 
 from datamodules.tasks.long_prompts import name_long_prompts
 from datamodules.tasks.strategy import Epoch
 from datamodules.workers.pool import EnvPool
-from envs.base import NoEnvironment, Split
+from envs.base import NoEnvironment, Split, Traits
+from envs.errors import UserError
+from envs.tasks.user import USAGE
 
 
 class Policy(Protocol):
@@ -42,6 +46,15 @@ class Policy(Protocol):
     @property
     def sampler(self) -> Sampler: ...
 
+    @property
+    def has_critic(self) -> bool: ...
+
+    @property
+    def has_had_rl(self) -> bool: ...
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        """The policy from the start of RL plays inside this."""
+
 
 class Playground:
     def __init__(self, options: DataOptions, policy: Policy) -> None:
@@ -51,6 +64,7 @@ class Playground:
         self.pacing, self.today = options.pacing(), options.today()
         self.teacher = Teacher(options.teacher, options.max_labels, options.max_failure_rate)
         self.ranks: Ranks = ALONE
+        self.user_usage = Counter[str]()  # a simulated user's tokens, since they were last logged
         self._held_out_indices: dict[Split, list[int]] = {}
 
     @cached_property
@@ -64,6 +78,21 @@ class Playground:
 
     def pool(self, split: Split) -> EnvPool:
         return self.train_pool if split == "train" else self.val_pool
+
+    def members(self, *splits: Split) -> list[Traits]:
+        """The environments of these splits, with a mixture's members in its place."""
+        return [own for pool in dict.fromkeys(map(self.pool, splits)) for _, own in pool.traits().leaves()]
+
+    def require_rewards(self, *splits: Split) -> None:
+        """Where nothing else pays, or every figure would read 0."""
+        if not all(own.has_reward for own in self.members(*splits)):
+            raise UserError("envs.Tasks has no `reward`. Give it one, or set data.judge.")
+
+    def connect_users(self, *splits: Split) -> None:
+        """A wrong URL or key shows now, at no cost."""
+        for user in filter(None, (own.hosted_user for own in self.members(*splits))):
+            with closing(user):
+                user.connect()
 
     def sampling_settings(self, temperature: float) -> SamplingSettings:
         rules, stops = self.rules, tuple(self.options.stop_strings or ())
@@ -101,6 +130,7 @@ class Playground:
         rules = self.rules if split == "train" else replace(self.rules, reward_density="per_turn")
         episodes = collect(tasks, pool, rules, player, self.pacing, progress, self.ranks)
         _warn_of_faults(episodes)
+        self._count_users_tokens(episodes)
         return episodes
 
     def play_for_teacher(self, tasks: Sequence[Task], progress: Progress, share: float) -> list[Episode]:
@@ -111,6 +141,7 @@ class Playground:
             tasks, self.train_pool, rules, player, self.pacing, progress, self.ranks, games.append
         )
         _warn_of_faults(episodes)
+        self._count_users_tokens(episodes)
         self.teacher.label(episodes, games, self.ranks, share)
         return episodes
 
@@ -142,6 +173,10 @@ class Playground:
         self.train_pool.close()
         self.val_pool.close()
         self.teacher.close()
+
+    def _count_users_tokens(self, episodes: list[Episode]) -> None:
+        for name, metric in USAGE.items():
+            self.user_usage += Counter({name: round(sum(one.metrics.get(metric, 0) for one in episodes))})
 
     def _guard(self, has_sft: bool) -> Guard:
         options, training, held_out = self.options, self.train_pool.traits(), self.val_pool.traits()

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import partial
@@ -11,11 +12,13 @@ from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.demos.aggregate import Aggregate
 from datamodules.episode import IMITATION, Episode, Minibatch, Phase, Rollout, lessons_of
 from datamodules.fixed import FixedOptions
 from datamodules.hooks import Hooks
+from datamodules.judging.judging import Judging, require_whole_groups
 from datamodules.minibatches import LazyLoader, deal, in_passes
 from datamodules.options import DataOptions
 from datamodules.playground import Playground, Policy
@@ -49,6 +52,8 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         self._next_task: tuple[int, int] | None = None  # an epoch, and the first task that is left for it
         self._demonstrations: list[Episode] = []
         self._aggregate = Aggregate()
+        self.judging = Judging(self.options) if self.options.judge else None
+        self.is_judged_elsewhere = False  # as by `compare`
 
     def connect(self, policy: Policy, schedule: Schedule) -> None:
         self.playground, self.schedule = Playground(self.options, policy), schedule
@@ -105,6 +110,8 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         played, offered = list[Episode](), set[Episode]()
 
         def play(tasks: Sequence[Task]) -> list[Episode]:
+            if self.judging and phase != "dagger":
+                require_whole_groups(tasks, played)
             own = self._play(tasks, "train") if tasks else Rollout([])
             played.extend(own.counted)
             offered.update(own.episodes)
@@ -138,6 +145,8 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
             episodes = self.playground.play_for_teacher(tasks, progress, share)
         else:
             episodes = self.playground.play(tasks, split, progress)
+            if self.judging and not self.is_judged_elsewhere:
+                self._judge(self.judging, tasks, episodes, split)
         rollout = Rollout(list(episodes), phase, self.options.temperature_in(split), split=split)
         if hooks.are_set_for("on_episodes_played"):
             if ranks.index == 0:
@@ -147,6 +156,30 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
             self.playground.check_rewards(rollout)
         rollout.seconds = time.perf_counter() - started
         return rollout
+
+    def _judge(self, judging: Judging, tasks: Sequence[Task], episodes: list[Episode], split: Split) -> None:
+        playground, trainer, progress = self.playground, self._trainer, self._hooks.progress("judging")
+        policy, ranks, is_fit = playground.policy, playground.ranks, trainer.state.fn == "fit"
+
+        def play_start() -> list[Episode]:
+            with policy.as_reference():
+                return playground.play(tasks, split, self._hooks.progress("playing the start of RL"))
+
+        if split == "train":
+            judging.pay(episodes, f"{self.seed} {trainer.current_epoch}", policy.has_critic, ranks, progress)
+        elif policy.has_had_rl:
+            judging.match(episodes, play_start, ranks, progress)
+        else:
+            epochs_done = trainer.current_epoch + (not trainer.sanity_checking)
+            judging.begin_with(episodes, not is_fit or epochs_done >= self.schedule.imitation_epochs)
+            if not is_fit:
+                rank_zero_warn("This policy has had no RL, so it ties with itself. `compare` takes any two.")
+
+    @property
+    def usage(self) -> dict[str, Counter[str]]:
+        """The tokens of hosted models, until whoever logs them clears them."""
+        judge = self.judging.panel.usage if self.judging else Counter()
+        return {"judge": judge, "user": self.playground.user_usage, "teacher": self.playground.teacher.usage}
 
     # Before the first epoch, and between runs
 
@@ -158,6 +191,14 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         playground.train_pool.traits()
         playground.val_pool.traits()
         _ = playground.rules
+        splits: tuple[Split, ...] = ("train", "val") if stage == "fit" else ("val",)
+        splits = (self.test_split,) if stage == "test" else splits
+        playground.connect_users(*splits)
+        if self.judging:
+            self.judging.fixed = []
+            self.judging.check(playground.members(*splits))
+        elif not (self.is_judged_elsewhere or self._hooks.pay):
+            playground.require_rewards(*splits)
         if stage == "fit":
             self.options.require_an_environment(self.schedule, trainer.max_epochs)
             # Each epoch has a loader of its own, because the phases' differ in length.
@@ -192,6 +233,7 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
             "has_met_tools": self.playground.rules.chat.has_met_tools,
             "strategy": {type(self._strategy).__qualname__: self._strategy.state_dict()},
             "ledger": self.playground.teacher.ledger.state_dict(),
+            "judging": self.judging.state_dict() if self.judging else None,
             "lessons": self._aggregate.state_dict() if self._aggregate.episodes else None,
         }
 
@@ -205,6 +247,8 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
         self._next_task = state_dict.get("next_task")
         if ledger := state_dict.get("ledger"):
             playground.teacher.ledger.load_state_dict(ledger)
+        if self.judging and (judging := state_dict.get("judging")):
+            self.judging.load_state_dict(judging)
         if lessons := state_dict.get("lessons"):
             self._aggregate.load_state_dict(lessons)
         if state := state_dict.get("strategy", {}).get(type(self._strategy).__qualname__):
@@ -217,6 +261,8 @@ class RolloutDataModule(FixedOptions, LightningDataModule):
     def teardown(self, stage: str) -> None:
         if hasattr(self, "playground"):
             self.playground.close()
+        if self.judging:
+            self.judging.panel.close()
 
     def on_exception(self, exception: BaseException) -> None:
         # Lightning skips teardown after an exception, and gives its modules no hook for one.

@@ -7,9 +7,11 @@ from envs.errors import Outage, UserError
 from envs.gem import GEM
 from envs.gymnasium import Gymnasium
 from envs.hosted import Hosted
+from envs.judge import Judge
 from envs.mixture import Mixture
 from envs.remote import Remote
 from envs.repair import Repair
+from envs.simulated_user import SimulatedUser
 from envs.sokoban import Sokoban
 from envs.swegym import SWEGym
 from envs.tasks import Program, Tasks
@@ -23,12 +25,14 @@ __all__ = [
     "Env",
     "Gymnasium",
     "Hosted",
+    "Judge",
     "Mixture",
     "Outage",
     "Program",
     "Remote",
     "Repair",
     "SWEGym",
+    "SimulatedUser",
     "Sokoban",
     "Tasks",
     "TextWorld",

@@ -11,6 +11,7 @@ from envs.errors import UserError
 from envs.messages import Observation
 
 if TYPE_CHECKING:
+    from envs.simulated_user import SimulatedUser
     from envs.tasks.index import TaskIndex
 
 Split = Literal["train", "val", "test"]
@@ -22,6 +23,7 @@ StepResult = tuple[str | Observation, float, bool, bool, Info]
 # is never trained on a held-out seed.
 FIRST_TEST_SEED = 2**23
 FIRST_TRAINING_SEED = 2**24
+WITHOUT_USER = "without_user"  # for plays that only try the environment, since a user's answers cost money
 
 
 class Env(ABC):
@@ -81,6 +83,9 @@ class Traits:
     notices: tuple[str, ...] = ()  # what the user should hear once, before a run
     splits_by_content: bool = False
     rows: "TaskIndex | None" = None  # where its tasks are those of a file; it then has `guesses` too
+    has_reward: bool = True
+    has_user: bool = False  # who answers the agent, unless a reset's options hold `WITHOUT_USER`
+    hosted_user: "SimulatedUser | None" = None
     without_expert: tuple[str, ...] = ()  # the members of a mixture that training plays, and that have none
     members: dict[str, "Traits"] = field(default_factory=dict)  # of a mixture
     choose: Callable[[Split, int], tuple[str, int]] | None = (

@@ -30,6 +30,10 @@ class Outage(EnvFault):
     """
 
 
+class Mishap(EnvFault):
+    """Not the policy's fault, and no replay would mend it. The episode fails, and is not trained on."""
+
+
 def outage_in(error: BaseException) -> Outage | None:
     """A task group wraps what its tasks raise."""
     if isinstance(error, BaseExceptionGroup):
@@ -41,7 +45,7 @@ def as_fault(error: BaseException, prefix: str = "", env: str | None = None) -> 
     """In words, so that it can leave a worker. An outage stays one."""
     if outage := outage_in(error):
         error = outage
-    kind = Outage if outage else EnvFault
+    kind = Outage if outage else Mishap if isinstance(error, Mishap) else EnvFault
     return kind(prefix + describe_fault(error), env or getattr(error, "env", None))
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from envs.awaiting import awaited
-from envs.errors import EnvFault, UserError
+from envs.errors import EnvFault, Outage, UserError
 from envs.hosted_wire import PLACEHOLDERS, answer_in, cut_at, request_for, status_in
 from envs.messages import Message, Observation
 
@@ -58,17 +58,20 @@ class Hosted:
         if client := vars(self).pop("_client", None):
             awaited(client.close())
 
-    async def answer(self, observation: Observation, own: Mapping[int, Message] | None = None) -> Message:
+    async def answer(
+        self, observation: Observation, own: Mapping[int, Message] | None = None, **fields: Any
+    ) -> Message:
         """The assistant's message, with `finish_reason` and `usage`, which holds the service's counts of
         `prompt_tokens` and `completion_tokens`. `flaw_in` says whether it is whole.
 
         `own` has this model's earlier answers, by their places among the messages. They go back as they came.
+        `fields` go into the request, unless `extra_body` sets them.
         """
         import openai
 
         while True:
             demanded = self._demanded
-            body = request_for(observation, own or {}, demanded) | self._given
+            body = request_for(observation, own or {}, demanded) | fields | self._given
             try:
                 response = await self._client.chat.completions.with_raw_response.create(
                     model=self.model or "",
@@ -135,7 +138,10 @@ class Hosted:
         if status in (400, 422) and not self._has_answered:
             text += " To add or remove a request's field, set `extra_body`, or --player_extra_body in `play`."
         is_unreachable = isinstance(error, openai.APIConnectionError) and not self._has_answered
-        return UserError(text) if is_unreachable or status in (402, 404) else EnvFault(text)
+        if is_unreachable or status in (402, 404):
+            return UserError(text)
+        may_pass = (openai.APIConnectionError, openai.RateLimitError, openai.InternalServerError)
+        return Outage(text) if isinstance(error, may_pass) else EnvFault(text)
 
 
 def _words_of(error: "openai.APIError") -> str:

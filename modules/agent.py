@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
@@ -28,6 +29,7 @@ from modules.critics import Critic
 from modules.memory.sizing import Sizing
 from modules.model.licence import carry_licence
 from modules.model.loading import save_tokenizer
+from modules.model.reference import as_reference
 from modules.model.suitability import warn_of_long_context, warn_of_untrained_token
 from modules.options import AgentOptions
 from modules.samplers import LocalSampler, PolicySampler, SamplerSetup
@@ -278,6 +280,13 @@ class Agent(FixedOptions, LightningModule):
     @property
     def critic_has_learnt(self) -> bool:
         return self.critic is not None and self.phase not in (None, *IMITATION)
+
+    @property
+    def has_had_rl(self) -> bool:
+        return self.phase not in (None, *IMITATION)
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        return as_reference(self.backbone)
 
     @property
     def sampler(self) -> PolicySampler:

@@ -31,7 +31,7 @@ from modules.model.backbone import POLICY
 from modules.scoring.out_of_memory import WHAT_HELPS
 from recipe.analysis.results import Row
 from recipe.build import Setup, plain_trainer, recording_trainer, set_up
-from recipe.callbacks.task_results import require_column, stored_episodes
+from recipe.callbacks.task_results import require_column
 from recipe.config.arguments import note_secrets
 from recipe.config.given import Given
 from recipe.config.hardware import on_this_machine
@@ -151,30 +151,32 @@ def run(config: Config) -> Run:
     return Run(folder.run.path, folder.rows, setup.agent, trainer, setup.data)
 
 
-def held_out_episodes(config: Config, by: str | None = None) -> list[dict[str, Any]]:
-    """What `validate` or `test` plays, as the rows of an episode file. Nothing is written.
+def held_out_rollout(config: Config, by: str | None = None, is_judged: bool = False) -> Rollout:
+    """What `validate` or `test` plays. Nothing is written, and no judge is asked.
 
-    `by` is a column that the tasks must have.
+    `by` is a column that the tasks must have. `is_judged` says that the caller will ask one.
     """
-    rows: list[dict[str, Any]] = []
+    played: list[Rollout] = []
 
     class Keep(RolloutCallback):
         def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
             require_column(by, setup.data, stage)
 
         def on_validation_final(self, trainer: Trainer, rollout: Rollout) -> None:
-            rows.extend(stored_episodes(rollout))
+            played.append(rollout)
 
     with as_mistakes():
         setup = set_up(config)
+        setup.data.is_judged_elsewhere = is_judged
         _drive(plain_trainer(setup, Keep()), setup)
-    return rows
+    return played[0]
 
 
 @contextmanager
 def opened(command: str, run: str, given: Given) -> Iterator[Setup]:
     """A run or a checkpoint, whose weights are not loaded yet. `given` overrides its options."""
-    config = configure(command, on_this_machine(policy_of(run) | given))
+    unjudged = Given.of({"data.judge": None})  # nothing is played, so its key and code need not be here
+    config = configure(command, on_this_machine(policy_of(run) | unjudged | given))
     with as_mistakes(), closing(set_up(config)) as setup:
         yield setup
 

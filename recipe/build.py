@@ -17,12 +17,15 @@ from envs.errors import UserError
 from modules import AdapterDDP, Agent
 from modules.training.checkpoints import check_origin
 from recipe.callbacks import KL, Advantages, Health, Interrupts, Phases, Progress, RunFolder
+from recipe.callbacks.costs import Costs
 from recipe.callbacks.standard import StandardCallbacks
 from recipe.callbacks.task_results import TaskResults
 from recipe.callbacks.wiring import connect
 from recipe.config.parser import TRAINER_DEFAULTS
+from recipe.config.scrubbing import scrubbed_json
 from recipe.config.typed import Config
 from recipe.runs.content import Content
+from recipe.runs.measured import JUDGE
 from recipe.runs.resume import plan_resume
 
 PLAIN_DDP = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
@@ -64,6 +67,8 @@ def set_up(config: Config) -> Setup:
     kl, advantages = KL(**_arguments(config.kl)), Advantages(**_arguments(config.advantages))
     phases = Phases(**_arguments(config.phases))
     connect(agent, data, phases.options, kl, advantages)
+    if data.judging:
+        data.judging.without_secrets = scrubbed_json
     if config.command == "test":
         data.test_split = config.arguments["split"]
     if config.command in ("fit", "check"):
@@ -86,6 +91,9 @@ def recording_trainer(setup: Setup) -> tuple[Trainer, RunFolder]:
         setup.data.needs_demonstrations = resume.needs_demonstrations
         setup.data.needs_teacher = resume.last_epoch + 1 < config.phases.imitation_epochs
         setup.data.seed_overrules_checkpoint = not resume.keeps_seed
+    if judging := setup.data.judging:
+        judging.panel.version = content.digests[JUDGE] if content else ""
+        judging.keeps_fixed = not (resume and resume.changes.of_validation)
     standard = _standard_callbacks(setup)
     folder = RunFolder(config, setup.agent, setup.data, standard, resume, content)
     by, out = config.arguments.get("by"), config.arguments.get("out")
@@ -118,7 +126,8 @@ def _trainer(setup: Setup, standard: StandardCallbacks, *last: Callback) -> Trai
             "Use model.max_grad_norm and data.minibatch_size in place of trainer.gradient_clip_val and "
             "trainer.accumulate_grad_batches."
         )
-    callbacks = [setup.phases, setup.kl, setup.advantages, Health(), Interrupts(), standard, *standard.own]
+    ours = [setup.phases, setup.kl, setup.advantages, Costs(setup.data, setup.agent.metrics), Health()]
+    callbacks = [*ours, Interrupts(), standard, *standard.own]
     if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(Progress(setup.config.phases))
     root = Path(options["default_root_dir"] or TRAINER_DEFAULTS["default_root_dir"]).expanduser()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from collections import Counter
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -34,6 +35,7 @@ class Teacher:
     max_labels: int
     max_failure_rate: float
     ledger: Ledger = field(default_factory=Ledger)
+    usage: Counter[str] = field(default_factory=Counter)  # a hosted one's tokens, since they were last logged
 
     @property
     def kind(self) -> Literal["expert", "hosted"]:
@@ -95,6 +97,7 @@ class Teacher:
         answers: dict[str, Any] = {}
         if ranks.index == 0:
             states = {keys[place]: shown[place] for place in shown}
+            unpaid = self.ledger.unpaid(states)
             afforded, known = self.ledger.afford(states, most), self.ledger.answers
             if len(afforded) < len(states):
                 rank_zero_warn(
@@ -103,6 +106,8 @@ class Teacher:
                 )
             faults = self._ask(hosted, {key: states[key] for key in afforded if key not in known})
             answers = {key: faults.get(key) or known[key] for key in afforded}
+            for key in unpaid.intersection(afforded) - faults.keys():
+                self.usage.update(known[key].get("usage", {}))  # an earlier release stored none
         answers = ranks.exchange(answers)[0]
         return {place: answers.get(keys[place]) for place in questions}
 
@@ -181,7 +186,13 @@ def _key(hosted: Hosted, observation: Observation) -> str:
         | {"tool_calls": [call["function"] for call in message.get("tool_calls", ())]}
         for message in observation.messages
     ]
-    asked = [hosted.identity, messages, observation.tools, observation.tool_choice, observation.tool_name]
+    asked: list[Any] = [
+        hosted.identity,
+        messages,
+        observation.tools,
+        observation.tool_choice,
+        observation.tool_name,
+    ]
     if observation.stop or observation.max_tokens:
         asked += [list(observation.stop), observation.max_tokens]
     return digest(json.dumps(asked, sort_keys=True)).hex()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from datamodules.workers.pool import EnvPool
 from envs.base import ResetResult, Split, StepResult
 from envs.checking import checked_reset, checked_step
-from envs.errors import EnvFault, Outage, UserError, as_fault
+from envs.errors import EnvFault, Mishap, Outage, UserError, as_fault
 from envs.messages import Action
 
 Result = TypeVar("Result")
@@ -58,7 +58,7 @@ class Seat:
                 has_caught_up = True
                 result = yield from self._call(action)
                 break
-            except UserError:
+            except (UserError, Mishap):
                 raise
             except (Exception, SystemExit) as error:
                 faults.append(fault := as_fault(error))
@@ -77,7 +77,7 @@ class Seat:
         return result
 
     def _call(self, action: Action | None) -> Calls[Any]:
-        reset = partial(self.env.reset, seed=self._seed, options={"split": self._split})
+        reset = partial(self.env.reset, seed=self._seed, options={"split": self._split, **self._pool.options})
         yield (call := self._pool.submit(reset if action is None else partial(self.env.step, action)))
         return (checked_reset if action is None else checked_step)(call.result())
 

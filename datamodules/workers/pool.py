@@ -46,6 +46,7 @@ class EnvPool:
         self._workers = 0 if workers is None and getattr(declared, "in_process", False) is True else workers
         self._factory, self._timeout, self._lifetime = factory, timeout, lifetime
         self.outage_timeout = outage_timeout
+        self.options: dict[str, Any] = {}  # for every reset, beside the split
         self._known: dict[str, Any] = {}  # what the first instance in this process has worked out
         self._traits: Traits | None = None
         self._idle: list[Any] = []

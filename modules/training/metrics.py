@@ -13,6 +13,7 @@ from torchmetrics import ExplainedVariance, MeanMetric, Metric, SumMetric
 
 from datamodules.episode import Episode, Turn, failure_return, turns_of
 from datamodules.hooks import Hooks
+from datamodules.judging.figures import judge_figures
 from datamodules.ranks import ALONE, Ranks
 from envs.clusters import standard_error
 from envs.errors import UserError
@@ -88,7 +89,7 @@ class EpochMetrics:
             "cut_in_reasoning": [turn.cut_in_reasoning for turn in turns],
         }
         if played:
-            means |= {name: [value] for name, value in _spread(played).items()}
+            means |= {name: [value] for name, value in (_spread(played) | judge_figures(played)).items()}
         for name in {name for episode in played for name in episode.metrics}:
             if name in counts or name in means:
                 raise UserError(

@@ -33,11 +33,20 @@ def rate_interval(rate: float, tasks: float) -> Interval:
 
 
 def interval_of(row: Mapping[str, float], metric: str) -> Interval | None:
-    """For a row's `…/return` or `…/success`. Older runs logged too little for one."""
+    """For a row's `…/return`, `…/success` or `…/win_rate`. Older runs logged too little for one."""
     prefix, _, name = metric.rpartition("/")
     if not (tasks := row.get(f"{prefix}/tasks_played")):
         return None
     clusters = row.get(f"{prefix}/clusters_played", tasks)
+    if name == "win_rate":
+        ends = (
+            mean_interval(row[metric], row.get(f"{metric}_se", 0), clusters)
+            if f"{metric}_se" in row
+            else None
+        )
+        if row[metric] in (0, 1):  # which has no spread to go by
+            return rate_interval(row[metric], clusters)
+        return ends and (max(0, ends[0]), min(1, ends[1]))
     if name != "success":
         return mean_interval(row[metric], row[f"{prefix}/return_se"], clusters)
     if clusters < tasks:  # as many independent tasks as would give that error (Korn and Graubard, 1998)

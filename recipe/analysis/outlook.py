@@ -100,6 +100,16 @@ class Outlook:
                 f"Use --play={max(64, 8 * len(self.groups[0]))}: {len(self.episodes)} episodes on "
                 f"{len(self.groups)} tasks are too few to tell whether RL has enough to learn from."
             )
+        if not self.success and any(episode.verdict for episode in self.episodes):
+            if signal < FEW_GROUPS:
+                return not signal, (
+                    f"{self._remedy or 'Sharpen the rubric, or raise data.temperature'}: the judge tells "
+                    f"episodes apart in {signal:.0%} of groups."
+                )
+            return (
+                False,
+                f"{self._remedy or 'Start the run'}: the judge tells episodes apart, so RL has a signal.",
+            )
         if not self.success and not signal:
             teacher = ", model.teacher agrees with the model" * (self.teacher_kl is not None)
             return True, (

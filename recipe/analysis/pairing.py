@@ -9,8 +9,8 @@ from typing import Any
 from envs.clusters import standard_error
 from envs.errors import UserError
 from recipe.analysis.breakdown import Played, grouped, value_of
-from recipe.analysis.intervals import mean_interval
-from recipe.analysis.results import Row, comparable, end_of_dagger, end_of_sft
+from recipe.analysis.intervals import interval_of, mean_interval
+from recipe.analysis.results import JUDGE_ONLY, Row, comparable, end_of_dagger, end_of_sft
 
 COMPARISON_FORMAT = 1
 STYLES = {"return": ".3f", "success": ".1%"}
@@ -74,6 +74,19 @@ def _as_scored(row: dict[str, Any], most: float) -> dict[str, Any]:
     return row | {"return": min(row["return"], most), "success": False} if _failed(row) else row
 
 
+def win_rate_of(wins: list[float], pairs: list[tuple[Played, Played]]) -> dict[str, Any]:
+    """In the form of the other figures, from the second side's share of each match."""
+    clusters, rate = _clusters(pairs), fmean(wins)
+    row = {
+        "win_rate": rate,
+        "win_rate_se": standard_error(wins, clusters),
+        "tasks_played": len(set(clusters)),
+    }
+    ends = interval_of({f"/{name}": value for name, value in row.items()}, "/win_rate")
+    low, high = (2 * end - 1 for end in ends) if ends else (None, None)
+    return {"a": 1 - rate, "b": rate, "difference": 2 * rate - 1, "low": low, "high": high}
+
+
 def counted(result: dict[str, Any], split: str) -> str:
     in_clusters = f" in {result['clusters']} clusters" * (result["clusters"] < result["tasks"])
     return f"{result['tasks']} {split} tasks{in_clusters}"
@@ -82,6 +95,8 @@ def counted(result: dict[str, Any], split: str) -> str:
 def gains_by_phase(folder: Path, rows: list[Row]) -> str | None:
     """A sentence for each phase that was validated at its start and at its end."""
     epochs = [int(row["epoch"]) for row in comparable(rows) if "val/return" in row]
+    if all(row.get(JUDGE_ONLY) for row in comparable(rows) if "val/return" in row):
+        return None  # its gain is the win rate
     ends = {"SFT": end_of_sft(rows), "DAgger": end_of_dagger(rows), "RL": max(epochs, default=-1)}
     validated = [(phase, epoch) for phase, epoch in ends.items() if epoch in epochs]
     gains = (

@@ -98,6 +98,7 @@ class Probe:
     split: Split = "train"
     needs_expert: bool = False
     is_paid_elsewhere: bool = False  # by what only `fit` and `--play` call
+    is_judged: bool = False  # so its own reward need never vary
     solved: list[Played] = field(default_factory=list)  # the expert's episodes, once it has been examined
 
     def __post_init__(self) -> None:
@@ -136,7 +137,8 @@ class Probe:
         self._repeats(solved or idle)
         self._history(idle, solved)
         self._rewards(idle, solved)
-        self._variation(idle + solved)
+        if not self.is_judged:
+            self._variation(idle + solved)
         return [played.episode for played in solved or idle]
 
     def tasks(self, split: Split) -> list[Played]:

@@ -19,9 +19,12 @@ from recipe.analysis.intervals import Interval, interval_of, pass_at, rate_inter
 Row = dict[str, float]
 
 BEST_BY = "val/return"
+WIN_RATE = "val/win_rate"
+JUDGE_ONLY = "val/judge_only"  # a judge is all that the run has: no held-out episode earned a reward
 SFT_STEPS_LEFT = "sft/steps_left"
 VALIDATION_CHANGED = "val/changed_after"  # on the last epoch whose figures are of the earlier validation
 NOT_HELD_OUT = "These are training tasks, so the figures are no held-out result."
+_FIGURES = ("return", "95% interval", "success", "95% interval", "win rate", "95% interval")
 
 # Always present, so that a script can rely on them whichever phases ran.
 COLUMNS = [
@@ -95,6 +98,10 @@ def _with_failures_at(least: float, row: Row, prefix: str) -> Row:
 
 
 def better_validation(earlier: Row, later: Row) -> Row:
+    """With no reward the win rate decides. Imitation has none to go by, so there the later is better."""
+    if earlier.get(JUDGE_ONLY) and later.get(JUDGE_ONLY):
+        is_imitation = "sft/loss" in later or "dagger/labels" in later
+        return later if is_imitation or later.get(WIN_RATE, 0) > earlier.get(WIN_RATE, 0.5) else earlier
     first, second = side_by_side([earlier, later])
     return later if second["val/return"] > first["val/return"] else earlier
 
@@ -122,18 +129,35 @@ def figures(row: Row, prefix: str) -> list[str]:
     return cells
 
 
+def win_rate_cells(row: Row, prefix: str) -> list[str]:
+    """The win rate and its interval. Both are empty without a judge, and before the start of RL."""
+    if f"{prefix}/judge_only" not in row or (name := f"{prefix}/win_rate") not in row:
+        return ["", ""]
+    return [f"{row[name]:.1%}", _range(interval_of(row, name), ".1%")]
+
+
+def _judged_table(lines: list[list[str]]) -> str:
+    """Whose last two columns are `win_rate_cells`."""
+    return text_table(lines if any(line[-2] for line in lines[1:]) else [line[:-2] for line in lines])
+
+
 def validation_summary(rows: list[Row]) -> str:
     shown = milestones(rows)
-    lines = [[label, *figures(row, "val")] for label, row in shown.items()]
+    lines = [[label, *figures(row, "val"), *win_rate_cells(row, "val")] for label, row in shown.items()]
     if not lines:
         return "No validation ran."
-    table = text_table([["Validation", "return", "95% interval", "success", "95% interval"], *lines])
+    table = _judged_table([["Validation", *_FIGURES], *lines])
     failures = (
         f"\n{failed:.0f} of {row['val/episodes_played']:.0f} episodes failed {label}."
         for label, row in shown.items()
         if (failed := row.get("val/episodes_failed"))
     )
-    return table + "".join(failures)
+    return table + "".join(failures) + _lack_of_rewards(shown.values(), "val")
+
+
+def _lack_of_rewards(rows: Iterable[Row], prefix: str) -> str:
+    is_unpaid = all(row.get(f"{prefix}/judge_only") for row in rows)
+    return "\nNo episode earned a reward, so only the win rate measures the policy." * is_unpaid
 
 
 def lack_of_signal(rows: list[Row]) -> str | None:
@@ -150,10 +174,15 @@ def lack_of_signal(rows: list[Row]) -> str | None:
 
 def evaluation_table(row: Row, split: str, outcomes: Iterable[tuple[int, bool]]) -> str:
     """`outcomes` has the group and the success of each episode."""
-    header = ["", "episodes", "tasks", "errors", "return", "95% interval", "success", "95% interval"]
+    header = ["", "episodes", "tasks", "errors", *_FIGURES]
     counts = ("episodes_played", "tasks_played", "errors")
     lines = [
-        [prefix, *(f"{row[f'{prefix}/{name}']:.0f}" for name in counts), *figures(row, prefix)]
+        [
+            prefix,
+            *(f"{row[f'{prefix}/{name}']:.0f}" for name in counts),
+            *figures(row, prefix),
+            *win_rate_cells(row, prefix),
+        ]
         for prefix in sorted(name.removesuffix("/return_se") for name in row if name.endswith("/return_se"))
     ]
     by_task = defaultdict(list)
@@ -167,7 +196,8 @@ def evaluation_table(row: Row, split: str, outcomes: Iterable[tuple[int, bool]])
         passes.append(
             [f"pass@{k}", str(len(rates)), f"{rate:.1%}", _range(rate_interval(rate, len(rates)), ".1%")]
         )
-    return text_table([header, *lines]) + (f"\n\n{text_table(passes)}" if most > 1 else "")
+    table = _judged_table([header, *lines]) + _lack_of_rewards([row], split)
+    return table + (f"\n\n{text_table(passes)}" if most > 1 else "")
 
 
 def _range(interval: Interval | None, style: str) -> str:

@@ -54,7 +54,11 @@ SIGNS = (
     ),
     Sign(
         "policy/entropy",
-        lambda row: row["policy/entropy"] < 0.01 and row.get("train/success", 0) < 0.9,
+        lambda row: (
+            row["policy/entropy"] < 0.01
+            and row.get("train/success", 0) < 0.9
+            and not row.get("train/judge_only")
+        ),
         "the policy has stopped exploring, and still fails",
         "Raise data.temperature, model.entropy_coef or kl.coef, or use less SFT.",
         epochs=2,
@@ -77,6 +81,27 @@ SIGNS = (
         ),
         "the episodes of each group earn the same, so comparing them teaches nothing",
         "Raise data.temperature or data.group_size, or use tasks that the policy sometimes fails.",
+        epochs=3,
+    ),
+    Sign(
+        "val/judge_order_disagreement",
+        lambda row: row["val/judge_order_disagreement"] > 0.7,
+        "the judge's verdict mostly changes with the order of the episodes, so it is near chance",
+        "Use a stronger judge, or a rubric that tells these episodes apart.",
+        epochs=2,
+    ),
+    Sign(
+        "train/judge_length_correlation",
+        lambda row: row["train/judge_length_correlation"] > 0.7 and row.get("train/judge_agreement", 0) < 0.7,
+        "the judge favours long episodes, and the policy may learn to pad them",
+        "Read its reasons in the report, and have the rubric count needless words as a fault.",
+        epochs=3,
+    ),
+    Sign(
+        "train/judge_agreement",
+        lambda row: row["train/judge_agreement"] < 0.5,
+        "the judge mostly prefers the episode that the reward does not",
+        "Read its reasons in the report, and mend the rubric.",
         epochs=3,
     ),
     *map(_cut_in_reasoning, ("train", "val", "test")),

@@ -24,6 +24,7 @@ HEADLINE_METRICS = (
     "critic/explained_return",
     "val/return",
     "val/success",
+    "val/win_rate",
 )
 SECONDS_BETWEEN_LOG_UPDATES = 15
 

@@ -227,9 +227,12 @@ class RunFolder(RolloutCallback, Checkpoint):
             and self._resume.source.answers.is_file()
         ):
             copy_file(self._resume.source.answers, run.answers)
-        self._data.playground.teacher.ledger.keep_with(
-            read_answers(run.answers), partial(add_answer, run.answers)
-        )
+        data, stored = self._data, read_answers(run.answers)
+        for ledger in (
+            data.playground.teacher.ledger,
+            *([data.judging.panel.ledger] if data.judging else []),
+        ):
+            ledger.keep_with(stored, partial(add_answer, run.answers))
 
     def _take_up(self, resume: Resume, run: StoredRun) -> None:
         if resume.checkpoint:

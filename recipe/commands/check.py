@@ -15,6 +15,7 @@ from datamodules.episode import Episode, turns_of
 from datamodules.hooks import Hooks
 from datamodules.playing.rules import Rules
 from datamodules.tasks.held_out import guard_rows
+from envs.base import WITHOUT_USER
 from envs.errors import UserError, printable
 from modules import VLLMSampler, VLLMServerSampler
 from modules.memory.estimate import CUDA_CONTEXT_GIB, GIB, estimate_memory
@@ -22,6 +23,7 @@ from modules.model.architecture import path_of
 from modules.model.suitability import positions_of
 from recipe.analysis.detours import try_detours
 from recipe.analysis.duration import Course, describe_duration, in_words
+from recipe.analysis.first_calls import try_the_judge, try_the_teacher, try_the_users
 from recipe.analysis.outlook import Outlook
 from recipe.analysis.probe import IDLE_ACTION, Findings, Probe, compare_splits
 from recipe.build import Setup, plain_trainer
@@ -97,9 +99,14 @@ def _environment(setup: Setup, course: Course, findings: Findings) -> list[Episo
     # fault.
     with _as_warnings(findings):
         rules = replace(setup.rules, guard=guard_rows(traits, data.playground.val_pool.traits()))
-    is_paid = any(map(Hooks(plain_trainer(setup)).are_set_for, ("on_episodes_played", "on_rollout_scored")))
-    training = Probe(data.playground.train_pool, rules, findings, "train", needs_expert, is_paid)
-    held_out = Probe(data.playground.val_pool, rules, findings, "val", is_paid_elsewhere=is_paid)
+    is_judged = bool(data.judging)
+    if not (is_paid := is_judged or Hooks(plain_trainer(setup)).pay):
+        data.playground.require_rewards("train", "val")
+    training = Probe(data.playground.train_pool, rules, findings, "train", needs_expert, is_paid, is_judged)
+    held_out = Probe(data.playground.val_pool, rules, findings, "val", False, is_paid, is_judged)
+    for probe in (training, held_out):
+        if any(own.has_user for own in data.playground.members(probe.split)):
+            probe.pool.options = {WITHOUT_USER: True}
     for function in (tool["function"] for tool in traits.tools):
         findings.ok(f"Tool {function['name']}({', '.join(function['parameters'].get('properties', ()))})")
     episodes = training.examine()
@@ -108,6 +115,13 @@ def _environment(setup: Setup, course: Course, findings: Findings) -> list[Episo
     with _as_fault(findings):
         if has_dagger:
             teacher.check(traits)
+            try_the_teacher(teacher, training)
+    with _as_fault(findings):
+        try_the_users(data.playground, training, held_out)
+    with _as_fault(findings):
+        if data.judging and episodes:
+            data.judging.check(data.playground.members("train", "val"))
+            try_the_judge(data.judging, training)
     with _as_fault(findings):
         if data.playground.val_pool is not data.playground.train_pool:
             _say(f"\nHeld-out environment: {data.playground.val_pool.traits().name}")

@@ -2,17 +2,23 @@
 
 import gc
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
 from datamodules.checks import require_non_negative, require_positive
+from datamodules.episode import Rollout
+from datamodules.judging.judging import Judging
+from datamodules.judging.matches import play_matches, task_of
 from envs.errors import printable
 from recipe import api
 from recipe.analysis.breakdown import MOST_SHOWN, label_of, lowest
-from recipe.analysis.pairing import STYLES, counted, paired
+from recipe.analysis.pairing import STYLES, counted, paired, win_rate_of
 from recipe.analysis.results import text_table
+from recipe.callbacks.task_results import stored_episodes
 from recipe.config.given import Given
 from recipe.config.hardware import on_this_machine
+from recipe.config.scrubbing import scrubbed_json
 from recipe.runs.files import require_writable, write_text
 from recipe.runs.locating import policy_of
 from recipe.runs.pay import require_same_pay
@@ -50,22 +56,45 @@ def compare(
     command, given = "test" if split == "test" else "validate", Given.of(alike) | given
     configs = [api.configure(command, on_this_machine(policy_of(source) | given)) for source in (a, b)]
     require_same_pay(*configs)
-    played = []
+    judged = next((config.data for config in configs if config.data.judge), None)
+    judging, played = Judging(judged) if judged else None, []
     for source in (a, b):
         print(printable(f"Playing {source}"), flush=True)
-        played.append(api.held_out_episodes(configs.pop(0), by))
+        played.append(api.held_out_rollout(configs.pop(0), by, is_judged=bool(judging)))
         gc.collect()  # the first model, which its config's sampler holds, must leave the card for the second
-    result = paired(*played, by=by)
+    rows = list(map(stored_episodes, played))
+    result = paired(*rows, by=by)
+    if judging:
+        wins, result["unjudged"] = _wins_of_b(judging, *played)
+        pairs = list(zip(*rows, strict=True))
+        result["win_rate"] = win_rate_of(wins, pairs)
     lines = [[counted(result, split), "A", "B", "B - A", "95% interval"]]
     for name, style in STYLES.items():
         lines.append([name, *_cells(result[name], style)])
+    if judging:
+        lines.append(["win rate", *_cells(result["win_rate"], ".1%")])
     print(f"\n{text_table(lines)}")
+    if result.get("unjudged"):
+        print(f"On {result['unjudged']} tasks the judge gave no verdict, which counts as a tie.")
     if result["errors"]:
         print(f"On {result['errors']} tasks an episode ended in an error, which counts as a failure.")
     if by is not None:
         print(f"\n{_by_value(by, result['values'])}")
     if out:
         write_text(Path(out).expanduser(), json.dumps(result, indent=2) + "\n")
+
+
+def _wins_of_b(judging: Judging, a: Rollout, b: Rollout) -> tuple[list[float], int]:
+    """Its share of each match, and how many had no verdict."""
+    judging.without_secrets = scrubbed_json
+    pairs = zip(b.episodes, a.episodes, strict=True)
+    matches = [(task_of(own), judging.entrant(own), judging.entrant(other)) for own, other in pairs]
+    print("Judging", flush=True)
+    with closing(judging.panel):
+        verdicts = play_matches(judging.panel, matches)
+    return [0.5 if one.fault else one.win or 0.0 for one in verdicts], sum(
+        bool(one.fault) for one in verdicts
+    )
 
 
 def _cells(figures: dict[str, Any], style: str) -> list[str]:

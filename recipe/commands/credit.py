@@ -60,6 +60,11 @@ def credit(
 def _loaded(run: str, given: Given) -> Iterator[Setup]:
     """A checkpoint opens only with its critic, so an estimator that has none takes over once it is loaded."""
     config = api.configure("credit", on_this_machine(policy_of(run) | given))
+    if config.data.judge:
+        raise UserError(
+            "`credit` sets credit beside what forks earn, and a judge's scores hold only within a group. To "
+            "audit the environment's own reward, give --data.judge=null."
+        )
     asked, weights = config.advantages, config.checkpoint.head["state_dict"] if config.checkpoint else ()
     sheds_critic = not asked.needs_critic and any(
         name.startswith(("critic.", "value_head.")) for name in weights

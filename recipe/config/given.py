@@ -15,7 +15,7 @@ from envs.errors import UserError
 from recipe.config.arguments import SECTIONS, given_options, read_config, typed_options
 
 ENVS = ("data.env", "data.val_env")
-_FUNCTIONS = ("advantages.estimator", "model.objective")
+_FUNCTIONS = ("advantages.estimator", "model.objective", "data.judge")
 _INSTANCES = ("data.strategy", "model.sampler", "model.critic", "trainer.")
 
 

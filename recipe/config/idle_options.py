@@ -105,6 +105,8 @@ def _idle(config: Config, agent: Agent, playground: Playground) -> Iterator[tupl
             "model.critic_lr model.critic_layers model.critic_memory model.critic",
             f"{estimator.label} has no critic",
         )
+    if data.judge and not algorithm.has_critic:
+        yield "phases.critic_warmup_epochs", f"with data.judge, {estimator.label} has no critic"
     if model.critic_memory:
         yield "model.critic_lr model.value_clip", "with model.critic_memory the critic takes no steps"
     if "log_ratios" not in objective.wants:

@@ -179,7 +179,7 @@ def with_texts_kept(args: list[str]) -> list[str]:
     """jsonargparse reads `--data.env.name=[a]` as a list before it knows the type, and passes on "['a']"."""
     kept = list(args)
     for place, arg in enumerate(args):
-        found = re.fullmatch(r"(?s)(--data\.(?:val_)?env)\.(?:init_args\.)?(\w+)(?:=(.*))?", arg)
+        found = re.fullmatch(r"(?s)(--data\.(?:env|val_env|judge))\.(?:init_args\.)?(\w+)(?:=(.*))?", arg)
         if not found or found[2] in ("help", "init_args", "dict_kwargs"):
             continue
         text = "".join(args[place + 1 : place + 2]) if found[3] is None else found[3]

@@ -29,6 +29,7 @@ def parse(parser: CommandParser, given: Given) -> Config:
     command, code_folders = parser.command, _code_folders(given)
     make_importable([*code_folders, Path.cwd()])
     options = parser.parse_args(with_texts_kept([*_implied(given), *given.every_arg]))
+    _suit_the_judge(options, given)
     if options.format > CONFIG_FORMAT:
         raise UserError(f"The config has format {options.format}; this release reads up to {CONFIG_FORMAT}.")
     seed, checkpoint = _seed(options), _checkpoint(options)
@@ -73,6 +74,17 @@ def _implied(given: Given) -> list[str]:
     return ["--phases.sft_epochs=1"] * (isinstance(demos, str) and not demos.strip().lstrip("+-").isdigit())
 
 
+def _suit_the_judge(options: Namespace, given: Given) -> None:
+    """A judge's scores compare only within a group, so a critic would have nothing steady to predict."""
+    typed = given.first_look()
+    is_chosen = "advantages.estimator" in (typed | dict(given.objects)) or "estimator" in str(
+        typed.get("advantages")
+    )
+    is_chosen |= options.advantages.estimator != OPTIONS["advantages"].estimator
+    if (options.data.judge or given.objects.get("data.judge")) and not is_chosen:
+        options.advantages.estimator, options.phases.critic_warmup_epochs = "grpo", 0
+
+
 def _code_folders(given: Given) -> list[Path]:
     files = [Path(value).expanduser() for name, value in typed_options(given.every_arg) if name == "config"]
     listed = given.first_look().get("code_folders")
@@ -103,7 +115,7 @@ def _require_objects(command: str, listed: list[str], given: Given) -> None:
         *ENVS,
         "advantages.estimator",
         "model.critic",
-        *["trainer.callbacks"] * (command in ("validate", "test")),
+        *["trainer.callbacks", "data.judge"] * (command in ("validate", "test")),
     ]
     for option in set(listed) - given.objects.keys() - given.typed:
         if command == "fit" or option in needed:

@@ -8,7 +8,7 @@ from typing import Any
 
 from recipe.analysis.intervals import interval_of
 from recipe.analysis.pairing import gains_by_phase
-from recipe.analysis.results import Row, change_of_validation, end_of_sft, figures, milestones
+from recipe.analysis.results import Row, change_of_validation, end_of_sft, figures, milestones, win_rate_cells
 from recipe.report.frame import CURVE_POINTS, CURVES, WITH_INTERVALS, phases_of, thinned, write_page
 from recipe.report.heading import heading
 from recipe.report.sample import sample_episodes
@@ -30,12 +30,15 @@ def write_report(folders: list[Path], page: Path) -> None:
 
 def _run(run: StoredRun, name: str, count: int) -> dict[str, Any]:
     rows = run.rows()
-    results = {label: figures(row, "val") for label, row in milestones(rows).items()}
+    results = {
+        label: figures(row, "val") + win_rate_cells(row, "val") for label, row in milestones(rows).items()
+    }
     if rows and (split := run.evaluated_split):
-        results = {f"{split} split": figures(rows[-1], split)}
+        results = {f"{split} split": figures(rows[-1], split) + win_rate_cells(rows[-1], split)}
     return {
         "name": name,
         "results": results,
+        "is_judged": any(cells[-2] for cells in results.values()),
         "is_held_out": run.evaluated_split != "train",
         "heading": heading(run, _config(run), rows),
         "gain": gains_by_phase(run.path, rows) or change_of_validation(rows),

@@ -7,6 +7,10 @@ const PHASE_SHADES = { SFT: "rgba(240,190,60,.18)", DAgger: "rgba(70,180,120,.16
 const CHARTS = {
   "val/return": "Validation return",
   "val/success": "Validation success",
+  "val/win_rate": "Win rate against the start of RL",
+  "val/judge_order_disagreement": "Share of verdicts that change with the order",
+  "train/judge_length_correlation": "Correlation of the judge's score with length",
+  "train/judge_agreement": "Share of pairs that judge and reward rank alike",
   "train/return": "Training return",
   "train/success": "Training success",
   "kl/reference": "KL from the reference, nats a turn",
@@ -93,7 +97,7 @@ function drawCurves() {
     .filter(([metric]) => RUNS.some((run) => run.curves[metric].length))
     .map(([metric, title]) => [metric, addFigure(title)]);
   for (const [metric, plot] of figures) {
-    const yaxis = metric.endsWith("success") ? { tickformat: ".0%", hoverformat: ".1%" } : {};
+    const yaxis = /(success|win_rate)$/.test(metric) ? { tickformat: ".0%", hoverformat: ".1%" } : {};
     if (/clip_fraction|entropy|loss|turns|success/.test(metric)) yaxis.rangemode = "tozero";
     const xaxis = { range: [-1 - margin, last + margin], zeroline: false, dtick: last < 8 ? 1 : undefined };
     draw(plot, RUNS.flatMap((run, index) => curveTraces(run, index, metric)), { shapes, annotations, xaxis, yaxis });

@@ -64,6 +64,7 @@ function episodeCards(run, episode, search) {
     "div", "head", element("h3", "", ...marked(episode.task, search)), outcomeTag(episode),
     ` · return ${number(episode.return)} · ${where.join(" · ")}`,
     episode.error ? element("pre", "", ...marked(episode.error, search)) : null,
+    episode.verdict ? element("pre", "verdict", element("small", "", "judge "), ...marked(episode.verdict, search)) : null,
   );
   const ending = episode.final_observation && element(
     "div", "ending", element("small", "", "last observation"), element("pre", "", ...marked(episode.final_observation, search)));

@@ -16,11 +16,12 @@ Point = TypeVar("Point")
 CURVE_POINTS = 15_000
 SCRIPTS = {"page": ("curves", "search", "episode", "viewer", "page"), "study": ("curves", "study")}
 
-WITH_INTERVALS = ("train/return", "val/return", "train/success", "val/success")
+WITH_INTERVALS = ("train/return", "val/return", "train/success", "val/success", "val/win_rate")
 CURVES = (
     *WITH_INTERVALS,
     *("kl/reference", "policy/entropy", "policy/clip_fraction", "critic/explained_variance"),
     *("critic/explained_return", "sft/loss", "dagger/loss", "dagger/agreement", "kl/teacher", "train/turns"),
+    *("val/judge_order_disagreement", "train/judge_length_correlation", "train/judge_agreement"),
 )
 
 

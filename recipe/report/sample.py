@@ -137,10 +137,25 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
             for name in ("task", "env", "error", "final_observation")
             if name in row
         },
+        **({"verdict": _clipped(_in_words(row["judge"]))} if "judge" in row else {}),
         **_extremes(row["turns"]),
         "return": _rounded(row["return"]),
         "turns": turns,
     }
+
+
+def _in_words(verdict: dict[str, Any]) -> str:
+    if "fault" in verdict:
+        return f"No verdict. {verdict['fault']}"
+    results = {0: "lost", 0.5: "tied", 1: "won"}
+    if "score" in verdict:
+        text = f"Score {verdict['score']:.4g}."
+    elif "orders" in verdict:
+        first, second = (results[share] for share in verdict["orders"])
+        text = f"Against the start of RL, it {first} when shown first, and {second} when shown second."
+    else:
+        text = f"Against the start of RL, it {results[verdict['win']]} with no need of the judge."
+    return "\n".join([text + " It was cut for the judge." * ("cut" in verdict), *verdict.get("reasons", ())])
 
 
 def _extremes(turns: list[dict[str, Any]]) -> dict[str, int]:

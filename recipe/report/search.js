@@ -20,7 +20,7 @@ const NO_SEARCH = parseSearch("");
 
 function textsOf(episode) {
   const said = episode.turns.flatMap((turn) => [turn.observation, turn.reply, turn.calls, turn.action]);
-  return episode.texts ??= [...said, episode.final_observation, episode.error, episode.task].filter(Boolean);
+  return episode.texts ??= [...said, episode.final_observation, episode.error, episode.verdict, episode.task].filter(Boolean);
 }
 
 function marked(text, search) {

@@ -8,7 +8,14 @@ from recipe.analysis.results import Row, comparable
 from recipe.config.arguments import flatten
 from recipe.runs.content import Content
 from recipe.runs.folder import StoredRun
-from recipe.runs.measured import PAYERS, Digests, held_out_option, held_out_settings, leaves_out_failures
+from recipe.runs.measured import (
+    JUDGE,
+    PAYERS,
+    Digests,
+    held_out_option,
+    held_out_settings,
+    leaves_out_failures,
+)
 
 # With the temperature, the environment and the callbacks that pay, these decide what a validation measures.
 _VALIDATION_OPTIONS = (
@@ -110,7 +117,9 @@ def _other_pay(
     then: Digests | None,
     now: Digests,
 ) -> bool:
-    """By the environment that is validated on, or by callbacks."""
+    """By the environment that is validated on, by callbacks, or by the judge."""
+    if (then or {}).get(JUDGE) != now.get(JUDGE):
+        return True
     if then is None:
         if PAYERS in now and any(name.startswith("trainer.callbacks") for name in changed):
             return True

@@ -15,7 +15,7 @@ from recipe.config.options_tree import Place, leaves, words_of
 from recipe.config.secret_places import is_prose
 from recipe.config.variables import concealed, expanded, nameless, without_secrets
 from recipe.runs.code_digests import digest_of_code, files_of, with_imports
-from recipe.runs.measured import PAYERS, digest, settings_of
+from recipe.runs.measured import JUDGE, PAYERS, digest, settings_of
 from recipe.runs.object_digests import Description
 
 _SECTIONS = ("data.", "model.", "advantages.", "trainer.callbacks")
@@ -61,6 +61,10 @@ class Content:
         for name, value in expanded(dict(objects or {})).items():
             if name in ("data.env", "data.val_env"):
                 self.digests[name] = self._of_object(name, value, with_state=True)
+        if judge := (objects or {}).get("data.judge"):
+            self.digests[JUDGE] = self._of_object("data.judge", judge, with_state=False)
+        elif judge := config["data"].get("judge"):
+            self.digests[JUDGE] = digest(settings_of(concealed({"data": {"judge": judge}}), self.digests))
         self._add_payers(trainer["callbacks"], (objects or {}).get("trainer.callbacks", []))
 
     def is_only_read(self, name: str) -> bool:

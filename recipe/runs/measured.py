@@ -10,6 +10,7 @@ from recipe.config.options_tree import leaves
 from recipe.config.variables import nameless
 
 PAYERS = "paying callbacks"  # as one, so that another callback's place in the list changes nothing
+JUDGE = "the judge"  # its code and its settings
 
 Digests = dict[str, str]  # by an option's dotted name
 

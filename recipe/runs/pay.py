@@ -9,7 +9,7 @@ from recipe.config.options_tree import leaves
 from recipe.config.typed import Config
 from recipe.config.variables import nameless
 from recipe.runs.content import Content, pays
-from recipe.runs.measured import PAYERS, held_out_option
+from recipe.runs.measured import JUDGE, PAYERS, held_out_option
 
 # These arguments are part of the agent, or choose the tasks, whose ids show any difference.
 _PAY_NOTHING = {
@@ -22,6 +22,7 @@ _PAY_NOTHING = {
         "system_prompt",
         "tool_timeout",
         "max_result_chars",
+        "user_timeout",
     ),
     "envs.Program": ("train", "val", "test", "split_by"),
     "envs.WebShop": ("layout", "cache_dir"),
@@ -40,7 +41,11 @@ class Pay:
         self.callbacks = [type(one).__name__ for one in config.trainer["callbacks"] if pays(one)]
         held_out = held_out_option(stored)
         self.option, env = f"data.{held_out}", {"data": {held_out: stored["data"][held_out]}}
-        data = {"data": {held_out: config.unbuilt["data"][held_out]}, "model": {}, "advantages": {}}
+        data = {
+            "data": {name: config.unbuilt["data"][name] for name in (held_out, "judge")},
+            "model": {},
+            "advantages": {},
+        }
         self.content = Content({**config.unbuilt, **data}, config.objects)
         self.shown, self.settings = dict[str, Any](), dict[str, Any]()  # by their names in the environment
         for place, value in leaves(env):
@@ -78,6 +83,8 @@ def _differences(a: Pay, b: Pay) -> Iterator[str]:
             f"The callbacks that may change rewards are {own} in A and {other} in B"
             f"{', with other settings' * (own == other)}: give --trainer.callbacks=null, or one list."
         )
+    if len({pay.content.digests.get(JUDGE) for pay in (a, b)} - {None}) > 1:
+        yield "They have different judges: give one as --data.judge."
     whole = "give one environment as --data.val_env."
     if {a.kind, b.kind} == {"envs.Tasks", "envs.Program"}:
         tasks, program = (a, b) if a.kind == "envs.Tasks" else (b, a)

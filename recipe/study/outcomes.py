@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from recipe.analysis.intervals import interval_of
-from recipe.analysis.results import BEST_BY, Row, side_by_side
+from recipe.analysis.results import BEST_BY, JUDGE_ONLY, WIN_RATE, Row, side_by_side
 from recipe.study.spec import Options, Setting
 from recipe.study.store import Run
 
@@ -50,7 +50,8 @@ class Outcome:
         return {
             f"{name}/{score}{suffix}": row[f"{_split_of(name)}/{score}"]
             for (name, suffix), row in self.scored_rows.items()
-            for score in SCORES
+            for score in (*SCORES, "win_rate")
+            if score in SCORES or {f"{_split_of(name)}/{one}" for one in (score, "judge_only")} <= row.keys()
         }
 
     @cached_property
@@ -95,28 +96,39 @@ def score_side_by_side(outcomes: Sequence[Outcome]) -> None:
 
 def has_collapsed(rows: list[Row]) -> bool:
     """The last validation has lost over half of the rise to the best one, and lies clearly below it."""
-    validated = [row for row in rows if BEST_BY in row]
+    metric = _metric_of([row for row in rows if BEST_BY in row])
+    validated = [row for row in rows if metric in row]
     if not validated:
         return False
-    returns = [row[BEST_BY] for row in validated]
+    returns = [row[metric] for row in validated]
     peak = returns.index(max(returns))
-    best, last = (interval_of(validated[index], BEST_BY) for index in (peak, -1))
+    best, last = (interval_of(validated[index], metric) for index in (peak, -1))
     apart = bool(best and last and last[1] < best[0])
     return apart and returns[-1] < (returns[peak] + min(returns[: peak + 1])) / 2
 
 
+def chosen_by(outcomes: Sequence[Outcome]) -> str:
+    return _metric_of([row for outcome in outcomes if (row := outcome.scored_rows.get(("val", "")))])
+
+
+def _metric_of(validations: list[Row]) -> str:
+    return WIN_RATE if validations and all(row.get(JUDGE_ONLY) for row in validations) else BEST_BY
+
+
 def choose(outcomes: Sequence[Outcome]) -> Setting:
-    """The setting with the highest mean validation return, of those with the most runs finished."""
+    """The setting with the highest mean on validation, of those with the most runs finished."""
+    metric = chosen_by(outcomes)
     returns: dict[Setting, list[float]] = {outcome.setting: [] for outcome in outcomes}
     for outcome in outcomes:
-        returns[outcome.setting] += [outcome.scores[BEST_BY]] if BEST_BY in outcome.scores else []
+        returns[outcome.setting] += [outcome.scores[metric]] if metric in outcome.scores else []
     return max(
         returns, key=lambda setting: (len(returns[setting]), statistics.fmean(returns[setting] or [0]))
     )
 
 
-def score_columns(tests: dict[str, Options], suffix: str = "") -> list[str]:
-    return [f"{name}/{score}{suffix}" for name in ("val", *tests) for score in SCORES]
+def score_columns(tests: dict[str, Options], outcomes: Sequence[Outcome], suffix: str = "") -> list[str]:
+    scores = (*SCORES, *["win_rate"] * any(WIN_RATE in outcome.scores for outcome in outcomes))
+    return [f"{name}/{score}{suffix}" for name in ("val", *tests) for score in scores]
 
 
 def results_csv(outcomes: Sequence[Outcome], chosen: set[Setting]) -> str:
@@ -127,13 +139,13 @@ def results_csv(outcomes: Sequence[Outcome], chosen: set[Setting]) -> str:
             {
                 **dict(setting.cell + setting.candidate),
                 "seed": outcome.seed,
-                **{name: scores.get(name) for name in score_columns(outcome.tests)},
+                **{name: scores.get(name) for name in score_columns(outcome.tests, outcomes)},
                 "seconds": outcome.seconds,
                 "episodes": outcome.episodes,
                 "status": outcome.status,
                 "collapsed": int(outcome.collapsed),
                 **({"chosen": int(setting in chosen)} if setting.candidate else {}),
-                **{name: scores.get(name) for name in score_columns(outcome.tests, AFTER_SFT)},
+                **{name: scores.get(name) for name in score_columns(outcome.tests, outcomes, AFTER_SFT)},
                 "run": outcome.run and outcome.run.folder.name,
                 "error": outcome.error,
             }

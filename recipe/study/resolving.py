@@ -16,11 +16,11 @@ from recipe.config.given import Given
 from recipe.config.typed import Config
 from recipe.config.upgrades import FIRST_DEFAULTS
 from recipe.runs.content import Content
-from recipe.runs.measured import PAYERS
+from recipe.runs.measured import JUDGE, PAYERS
 from recipe.study.spec import Budget, Study, flags
 from recipe.study.store import Resolved, test_key
 
-_TESTED_ON = ("data.env", "data.val_env", PAYERS)
+_TESTED_ON = ("data.env", "data.val_env", PAYERS, JUDGE)
 
 
 def has_gpu() -> bool:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from recipe.analysis.intervals import interval_of_sample
-from recipe.analysis.results import BEST_BY
-from recipe.study.outcomes import AFTER_SFT, Outcome, choose, score_columns
+from recipe.analysis.results import WIN_RATE
+from recipe.runs.measured import JUDGE
+from recipe.study.outcomes import AFTER_SFT, Outcome, choose, chosen_by, score_columns
 from recipe.study.spec import Options, describe
 from recipe.study.store import scoring_of
+
+_START = ("base_model", "adapter")
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,21 @@ class Cell:
         return {outcome.seed: outcome.scores[column] for outcome in self.outcomes if column in outcome.scores}
 
 
+def _every_outcome(cells: list[Cell]) -> list[Outcome]:
+    return [outcome for cell in cells for outcome in cell.every_outcome()]
+
+
 def figure(values: Sequence[float], column: str, sign: str = "") -> str:
     if not values:
         return ""
-    style = ".1%" if "/success" in column else ".3f"
+    style = ".1%" if "/success" in column or "/win_rate" in column else ".3f"
     mean, interval = interval_of_sample(values)
     return format(mean, sign + style) + (f" ± {interval[1] - mean:{style}}" if interval else "")
 
 
 def means(cells: list[Cell], tests: dict[str, Options]) -> list[list[str]]:
     searched = [axis for axis, _ in cells[0].outcomes[0].setting.candidate]
-    columns = score_columns(tests)
+    columns = score_columns(tests, _every_outcome(cells))
     table = [["", *searched, "finished", "collapsed", "episodes", "minutes", *columns]]
     for cell in cells:
         runs = cell.outcomes
@@ -62,7 +69,7 @@ def differences(cells: list[Cell], tests: dict[str, Options], since_sft: bool) -
 
     Paired by seed, which cancels the luck of the SFT.
     """
-    columns, table = score_columns(tests), []
+    columns, table = score_columns(tests, _every_outcome(cells)), []
     firsts: dict[object, Cell] = {}
     for cell in cells:
         first = firsts.setdefault(cell.outcomes[0].setting.cell[:-1], cell)
@@ -77,11 +84,11 @@ def differences(cells: list[Cell], tests: dict[str, Options], since_sft: bool) -
 
 def search(cells: list[Cell]) -> list[list[str]]:
     candidates = list(dict.fromkeys(outcome.setting.candidate for outcome in cells[0].tried))
-    table = [["", *map(describe, candidates)]]
+    table, metric = [["", *map(describe, candidates)]], chosen_by(_every_outcome(cells))
     for cell in cells:
-        scored = [outcome for outcome in cell.tried if BEST_BY in outcome.scores]
-        returns = ([o.scores[BEST_BY] for o in scored if o.setting.candidate == one] for one in candidates)
-        table.append([cell.name, *(figure(values, BEST_BY) for values in returns)])
+        scored = [outcome for outcome in cell.tried if metric in outcome.scores]
+        returns = ([o.scores[metric] for o in scored if o.setting.candidate == one] for one in candidates)
+        table.append([cell.name, *(figure(values, metric) for values in returns)])
     return table if candidates != [()] else []
 
 
@@ -90,25 +97,38 @@ def tables(cells: list[Cell], tests: dict[str, Options]) -> dict[str, list[list[
         "Means over seeds, with 95% intervals": means(cells, tests),
         "Differences, seed by seed": differences(cells, tests, since_sft=False),
         "Change since the end of SFT": differences(cells, tests, since_sft=True),
-        f"The search: {BEST_BY}": search(cells),
+        f"The search: {chosen_by(_every_outcome(cells))}": search(cells),
     }
     return {title: table for title, table in every.items() if table}
 
 
 def verdict(cells: list[Cell]) -> str:
     """Names the best cell, and those that the seeds cannot tell from it."""
-    scored = [cell for cell in cells if cell.by_seed(BEST_BY)]
+    metric = chosen_by(_every_outcome(cells))
+    scored = [cell for cell in cells if cell.by_seed(metric)]
     if len(scored) < 2:
         return ""
     if len({scoring_of(run.config, run.content) for cell in scored if (run := cell.outcomes[0].run)}) > 1:
         return "The rows differ in their validation's environment or penalties, so none is named the best."
+    if metric == WIN_RATE and not _have_the_same_opponents(scored):
+        return "The rows differ in their judge or in where RL started, so none is named the best."
     winner = choose([outcome for cell in scored for outcome in cell.outcomes])
     best = next(cell for cell in scored if cell.outcomes[0].setting == winner)
-    ours, close = best.by_seed(BEST_BY), []
+    ours, close = best.by_seed(metric), []
     for cell in (cell for cell in scored if cell is not best):
-        gaps = [ours[seed] - value for seed, value in cell.by_seed(BEST_BY).items() if seed in ours]
+        gaps = [ours[seed] - value for seed, value in cell.by_seed(metric).items() if seed in ours]
         _, interval = interval_of_sample(gaps or [0])
         close += [cell.name] if not interval or interval[0] <= 0 else []
     return f"Best on validation: {best.name}." + (
         f" Not clearly behind it: {'; '.join(close)}." * bool(close)
     )
+
+
+def _have_the_same_opponents(cells: list[Cell]) -> bool:
+    """A win rate is against the run's own start of RL, by its own judge."""
+    runs = [(one.seed, one.run) for cell in cells for one in cell.outcomes if one.run]
+    starts = {
+        (seed, run.content.get(JUDGE), run.sft and run.sft.key, *map(run.config["model"].get, _START))
+        for seed, run in runs
+    }
+    return len(starts) == len({seed for seed, _ in runs})
