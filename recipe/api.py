@@ -40,6 +40,7 @@ from recipe.config.parser import TRAINER_DEFAULTS, CommandParser, parser_of
 from recipe.config.parsing import parse
 from recipe.config.scrubbing import scrubbed, scrubbing
 from recipe.config.typed import Config
+from recipe.runs.card import publishing_commands
 from recipe.runs.export import prompt_format_of, write_export
 from recipe.runs.files import replacing
 from recipe.runs.locating import locate, policy_of
@@ -110,10 +111,11 @@ def export(
     with scrubbing(), opened("export", fspath(run), given) as setup, replacing(folder) as partial:
         prompt_format = prompt_format_of(setup.data)
         setup.load_weights()
-        write_export(
-            setup.agent, setup.data, prompt_format, partial, getattr(torch, dtype) if merge else None
-        )
+        merged_dtype = getattr(torch, dtype) if merge else None
+        write_export(setup.config, setup.agent, setup.data, prompt_format, partial, merged_dtype)
     print(f"{'Merged model' if merge else 'Adapter'}: {out}")
+    print("To make a GGUF file, and to upload both:" if merge else "To upload it:")
+    print("\n".join(f"  {command}" for command in publishing_commands(fspath(Path(out).expanduser()), merge)))
 
 
 # What those calls and the commands are made of

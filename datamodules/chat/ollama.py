@@ -1,7 +1,9 @@
-"""A chat template again in Go's template language, which is the only one that Ollama runs."""
+"""Ollama's Modelfile, with a chat template again in Go's language, which is the only one that it runs."""
 
 import json
 import re
+import warnings
+from typing import Any
 
 from datamodules.chat.call_syntax import HERMES
 from datamodules.chat.prompts import Chat
@@ -27,6 +29,42 @@ _TALK = (
     "{{ end }}{{ $last = .Role }}{{ end }}{{ end }}"
     '{{ if eq $last "tool" }}<result to cue>{{ else }}<user to cue>{{ end }}'
 )
+
+
+def modelfile(chat: Chat, prompt_format: dict[str, Any]) -> str:
+    """Ollama's own defaults of sampling and of length are not those of validation."""
+    generation, template = prompt_format["generation"], ollama_template(chat)
+    stops = [chat.decode([token]) for token in generation["eos_token_id"]] + (
+        generation["stop_strings"] or []
+    )
+    settings = {"temperature": generation.get("temperature", 0), "top_k": 0, "top_p": 1, "repeat_penalty": 1}
+    settings |= {"num_ctx": prompt_format["max_context_tokens"], "num_predict": generation["max_new_tokens"]}
+    # Of a mixture's several prompts, only the caller knows which fits.
+    system = prompt_format["system_prompt"] * (len(set(prompt_format["system_prompts"].values())) < 2)
+    if template and not _is_quotable(system):
+        template = template.replace("{{ .System }}", "{{ $system }}").replace("if .System", "if $system")
+        template, system = f"{{{{ $system := or .System {_go_string(system)} }}}}{template}", ""
+    lines = ["FROM .", *(f"PARAMETER {name} {value}" for name, value in settings.items())]
+    for name, text in [
+        ("TEMPLATE", template),
+        ("SYSTEM", system),
+        *(("PARAMETER stop", one) for one in stops),
+    ]:
+        if text and _is_quotable(text):
+            lines.append(f'{name} """{text}"""')
+        elif text:
+            warnings.warn(f"A Modelfile cannot hold {name} {text!r:.60}, which is left out.", stacklevel=1)
+    return "\n".join(lines) + "\n"
+
+
+def _is_quotable(text: str) -> bool:
+    """A Modelfile has no escapes, and its reader drops what is not printable."""
+    return '"""' not in text and re.sub("[\n\t]", "", text).isprintable()
+
+
+def _go_string(text: str) -> str:
+    escaped = (one if one.isprintable() and one not in '"\\' else f"\\U{ord(one):08x}" for one in text)
+    return f'"{"".join(escaped)}"'
 
 
 def ollama_template(chat: Chat) -> str | None:

@@ -1,65 +1,33 @@
 """Writes a run's policy, with all that is needed to prompt it as it was trained."""
 
 import json
-import re
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
-from jinja2 import Template
 from transformers import GenerationConfig
 
 from datamodules import RolloutDataModule
-from datamodules.chat import Chat
-from datamodules.chat.ollama import ollama_template
+from datamodules.chat.ollama import modelfile
+from datamodules.demos.files import read_conversations
+from datamodules.playing.rules import Rules
+from envs.errors import UserError
+from envs.messages import Tool
 from modules import Agent
 from modules.merging import save_merged
 from modules.model.licence import carry_licence
 from modules.model.loading import save_tokenizer
 from recipe.analysis.probe import Findings, Probe
+from recipe.config.typed import Config
+from recipe.runs.card import model_card
 
 PROMPT_FORMAT = 1
 
-_CARD = """---
-{{ header }}---
-
-# An agent for {{ environment }}
-
-{% if gap is none -%}
-A LoRA adapter for `{{ base }}`.
-{%- if nf4 %} It was trained on that base in NF4 with double quantisation: load the base so, or the replies
-will differ.{% endif %}
-{%- else -%}
-`{{ base }}`{% if nf4 %}, dequantised from NF4,{% endif %} with a LoRA adapter merged in. On the prompt
-below, its logits are within {{ "%.1g" | format(gap) }} of the adapter's.
-{%- endif %}
-
-## Prompt format
-
-Use the tokenizer's chat template. Each observation is a user message, and each reply an assistant message.
-{% if format.chat_template_kwargs %}Give the template `{{ format.chat_template_kwargs | tojson }}`.
-{% endif -%}
-{% if format.history_turns is none %}Keep every earlier turn{% else %}Keep only the last
-{{ format.history_turns }} earlier turns{% endif %}.
-{% if format.tools %}Give the template `tools`, as `prompt_format.json` lists them:
-{% for tool in format.tools %}`{{ tool.function.name }}`{{ "." if loop.last else ", " }}{% endfor %}
-A call's result is a `tool` message. A reply with no call is the answer
-{%- elif format.reply_format == "plain" %}The reply, after any `</think>`, is the action
-{%- else %}The action is
-between `<{{ format.action_tag }}>` and `</{{ format.action_tag }}>`{% endif %}.
-Sample at most {{ format.generation.max_new_tokens }} tokens, with no top-k, top-p or repetition penalty.
-`prompt_format.json` holds these settings{% if format.system_prompts %}, and each member's prompt{% endif %}.
-A first prompt is, exactly:
-
-{{ fence }}
-{{ prompt }}
-{{ fence }}
-"""
-
 
 def write_export(
+    config: Config,
     agent: Agent,
     data: RolloutDataModule,
     prompt_format: dict[str, Any],
@@ -79,25 +47,10 @@ def write_export(
         save_tokenizer(agent.tokenizer, folder, chat.tokenizer_changes())
         print(f"On a first prompt, its logits are within {gap:.1g} of the adapter's.")
         _spell_rope_as_before(folder / "config.json")
-        _write_modelfile(folder, chat, prompt_format)
-    header = {
-        "base_model": agent.options.base_model,
-        "library_name": "peft" if gap is None else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["agent", "reinforcement-learning"],
-    }
-    prompt = chat.decode(prompt_ids)
-    card = Template(_CARD).render(
-        header=yaml.safe_dump(header),
-        environment=data.playground.train_pool.traits().name if data.options.env else "its demonstrations",
-        base=agent.options.base_model,
-        nf4=agent.options.quantization == "nf4",
-        gap=gap,
-        format=prompt_format,
-        prompt=prompt,
-        fence="`" * max(3, 1 + max(map(len, re.findall("`+", prompt)), default=0)),
-    )
-    (folder / "README.md").write_text(card + "\n", encoding="utf-8")
+        (folder / "Modelfile").write_text(modelfile(chat, prompt_format), encoding="utf-8")
+    environment = data.playground.train_pool.traits().name if data.options.env else "its demonstrations"
+    card = model_card(config, environment, prompt_format, chat.decode(prompt_ids), gap)
+    (folder / "README.md").write_text(card, encoding="utf-8")
     carry_licence(agent.options.base_model, folder)
     (folder / "prompt_format.json").write_text(json.dumps(prompt_format, indent=2) + "\n", encoding="utf-8")
 
@@ -111,20 +64,6 @@ def _spell_rope_as_before(file: Path) -> None:
         if rope.get("rope_type", "default") != "default":
             config["rope_scaling"] = rope
         file.write_text(json.dumps(config, indent=2) + "\n")
-
-
-def _write_modelfile(folder: Path, chat: Chat, prompt_format: dict[str, Any]) -> None:
-    """For Ollama, whose own defaults of sampling are not those of validation."""
-    generation, template = prompt_format["generation"], ollama_template(chat)
-    stops = [chat.decode([token]) for token in generation["eos_token_id"]] + (
-        generation["stop_strings"] or []
-    )
-    settings = {"temperature": generation.get("temperature", 0), "top_k": 0, "top_p": 1, "repeat_penalty": 1}
-    lines = ["FROM .", *(f"PARAMETER {name} {value}" for name, value in settings.items())]
-    # A Modelfile has no escapes, so a text that holds its quotes cannot go in.
-    quoted = [("TEMPLATE", template), *(("PARAMETER stop", stop) for stop in stops)]
-    lines += [f'{name} """{text}"""' for name, text in quoted if text and '"""' not in text]
-    (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def prompt_format_of(data: RolloutDataModule) -> dict[str, Any]:
@@ -148,12 +87,16 @@ def prompt_format_of(data: RolloutDataModule) -> dict[str, Any]:
         if opened
         else rules.instructions(data.playground.train_pool.traits().system_prompt)
     )
+    tools = list(opened[0].tools) if opened else []
+    if not data.options.env:
+        usual, tools = _of_demonstrations(Path(str(data.options.demos)).expanduser(), usual, rules)
     return {
         "format": PROMPT_FORMAT,
         "system_prompt": usual,
         "system_prompts": {member: text for member, text in by_member.items() if member},
-        "tools": list(opened[0].tools) if opened else [],
+        "tools": tools,
         "max_turns": rules.max_turns,
+        "max_context_tokens": rules.max_context_tokens,
         "history_turns": chat.history_turns,
         "chat_template_kwargs": chat.template_kwargs,
         "date": chat.today.isoformat(),
@@ -169,3 +112,22 @@ def prompt_format_of(data: RolloutDataModule) -> dict[str, Any]:
             "stop_strings": data.options.stop_strings or None,
         },
     }
+
+
+def _of_demonstrations(path: Path, usual: str, rules: Rules) -> tuple[str, list[Tool]]:
+    """The system prompt and the tools that most rows have."""
+    try:
+        rows = read_conversations(path, rules.max_observation_chars)
+    except UserError as error:
+        warnings.warn(f"The export lacks the demonstrations' system prompt and tools. {error}", stacklevel=1)
+        return usual, []
+    openings = Counter(
+        json.dumps([usual if row.system is None else row.system, row.tools or []]) for row in rows
+    )
+    if len(openings) > 1:
+        warnings.warn(
+            "The demonstrations differ in system prompt or tools. The export holds the most common.",
+            stacklevel=1,
+        )
+    system, tools = json.loads(openings.most_common(1)[0][0])
+    return system, tools

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -17,12 +19,13 @@ from modules import Agent
 from modules.model.backbone import POLICY
 from modules.model.licence import carry_licence
 from recipe.cli import main
+from recipe.runs.card import History
 from recipe.runs.export import _spell_rope_as_before
 from tests.recipe.test_cli import refusal
 from tests.support import plain
 from tests.support.envs import Doors
 from tests.support.models import save_tiny_model
-from tests.support.runs import ROOT, mixture, small_run
+from tests.support.runs import ROOT, Run, flags, mixture, small_run
 
 TOKENS = list(range(30, 60))
 OPTIONS = {
@@ -117,6 +120,45 @@ def test_the_card_holds_the_prompt_format(run, tiny_model, tmp_path):
     assert f"````\n{prompt}" in card.text and "NF4" in card.text
     assert 'Give the template `{"enable_thinking": false}`.\nKeep only' in card.text
     assert json.loads((tmp_path / "prompt_format.json").read_text())["history_turns"] == 1
+
+
+def card_of(source, folder, **options):
+    recipe.export(source, folder, **options)
+    return ModelCard.load(folder / "README.md")
+
+
+def test_the_card_has_the_phases_scores_and_settings_of_the_checkpoint_that_is_exported(run, tmp_path):
+    for name, epoch, tags in (("sft", 0, ["sft"]), ("last", 3, ["sft", "reinforcement-learning"])):
+        card = card_of(run.path / "checkpoints" / f"{name}.ckpt", tmp_path / name)
+        episodes = run.episodes(f"val-{epoch:04d}")
+        earned, won = (fmean(one[key] for one in episodes) for key in ("return", "success"))
+        [own] = [line.split(" | ") for line in card.text.splitlines() if "this model**" in line]
+        assert (own[2], own[4], card.data.tags) == (f"{earned:.3f}", f"{won:.1%}", ["agent", *tags])
+        assert ("advantages.estimator" in card.text) == ("after epoch 3" in card.text) == (name == "last")
+        assert "| `model.lora_rank` | 4 |" in card.text and "| before training |" in card.text
+
+
+def test_a_run_with_only_a_judge_shows_its_win_rate_and_no_return():
+    unpaid = {"val/return": 0.0, "val/success": 0.0, "val/judge_only": 1, "val/tasks_played": 8}
+    rows = [unpaid | {"epoch": -1}, unpaid | {"epoch": 2, "val/win_rate": 0.75}]
+    header, _, _, own = History({"rl": 3}, rows, rows[-1], is_best=False).scores()
+    assert header[:3] == ["Validation", "Tasks", "Win rate"] and own[1:3] == ["8", "75.0%"]
+
+
+def test_sft_alone_is_no_rl_and_its_modelfile_has_the_demonstrations_prompt(tiny_model, tmp_path, capsys):
+    said = [("system", 'Say "left"'), ("user", "door"), ("assistant", "left")]
+    (demos := tmp_path / "d.jsonl").write_text(
+        json.dumps({"messages": [{"role": role, "content": text} for role, text in said]})
+    )
+    options = {"model.base_model": tiny_model, "model.quantization": "none", "data.demos": str(demos)}
+    options |= {"trainer.max_epochs": 1, "data.max_context_tokens": 300, "data.max_reply_tokens": 7}
+    run = Run(["fit", *flags(options), f"--trainer.default_root_dir={tmp_path}"])
+    card = card_of(run.path, out := tmp_path / "my agent", merge=True)
+    assert card.data.tags == ["agent", "sft"] and "were not validated" in card.text
+    lines = set((out / "Modelfile").read_text().splitlines())
+    assert {'SYSTEM """Say "left""""', "PARAMETER num_ctx 300", "PARAMETER num_predict 7"} <= lines
+    converting, uploading = map(shlex.split, capsys.readouterr().out.splitlines()[-2:])
+    assert converting[2] == uploading[3] == str(out) and "convert_hf_to_gguf.py" in card.text
 
 
 RESEARCH = {"license": "other", "license_name": "doors-research", "license_link": "LICENSE"}

@@ -15,7 +15,7 @@ import pytest
 from recipe.cli import main
 from tests.recipe.test_tool_runs import CALL, demonstration, write
 from tests.support.programs import TOOLS, ask, user
-from tests.support.runs import ROOT, Run, flags
+from tests.support.runs import ROOT, Run, flags, small_run
 
 pytestmark = pytest.mark.slow
 FRUIT = ("pear", "apple", "fig", "plum", "lime", "kiwi", "date", "melon")
@@ -63,8 +63,8 @@ def started(command, port, path, variables=None):
             server.terminate()
 
 
-@pytest.fixture(scope="module")
-def ollama(export):
+@contextmanager
+def ollama_with(export):
     if not shutil.which("ollama"):
         pytest.skip("needs ollama, which conda-forge has")
     port = free_port()
@@ -77,6 +77,33 @@ def ollama(export):
     with started(["ollama", "serve"], port, "/", variables) as url:
         subprocess.run(["ollama", "create", "any"], cwd=export, env=variables, check=True)
         yield url
+
+
+@pytest.fixture(scope="module")
+def ollama(export):
+    with ollama_with(export) as url:
+        yield url
+
+
+@pytest.mark.parametrize("system", ['Say "left"', 'Quote """\nPARAMETER top_k 5\n"""\u00a0{{ so }} \\n'])
+def test_ollama_builds_trainings_prompt_and_keeps_its_limits(tiny_model, tmp_path, system):
+    options = {"data.system_prompt": system, "trainer.max_epochs": 1, "data.val_episodes": 0}
+    run = small_run(
+        tiny_model, tmp_path, options | {"data.max_context_tokens": 512, "data.max_reply_tokens": 7}
+    )
+    main(["export", str(run.path), f"--out={tmp_path / 'agent'}", "--merge=true"])
+    body = {"model": "any", "messages": user("door"), "stream": False, "_debug_render_only": True}
+    with ollama_with(tmp_path / "agent") as url:
+        shown, rendered = (
+            json.load(urllib.request.urlopen(url.replace("/v1", path), json.dumps(body).encode()))
+            for path in ("/api/show", "/api/chat")
+        )
+    assert {("num_ctx", "512"), ("num_predict", "7"), ("top_k", "0")} <= {
+        tuple(line.split()) for line in shown["parameters"].splitlines()
+    }
+    assert rendered["_debug_info"]["rendered_template"] == run.agent.tokenizer.apply_chat_template(
+        [{"role": "system", "content": system}, *user("door")], add_generation_prompt=True, tokenize=False
+    )
 
 
 def assert_calls_and_answers(url):
