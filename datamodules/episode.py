@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from datamodules.grammar.masks import Mask
 from datamodules.token_ids import StoredAsExtension
 from envs.base import Split
 from envs.checking import MAX_REWARD, as_number
@@ -73,6 +74,7 @@ class Turn:
     state: str | None = None  # as the environment names the one that it answered
     privileged_ids: list[int] = field(default_factory=list)  # the critic alone reads them, after the prompt
     lesson: "Turn | None" = None  # in DAgger, the teacher's reply to the same prompt
+    masks: list[Mask] = field(default_factory=list)  # under a schema, what each of its tokens was drawn from
 
     if TYPE_CHECKING:  # until its stage, reading one raises AttributeError
         scores: Scores = field(init=False)

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
+
+from datamodules.grammar.masks import Mask
+from datamodules.grammar.matching import Constraint, Unenforceable
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class SamplingSettings:
 class Prompt:
     context_ids: list[int]
     seed: int
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,15 @@ class Sample:
 
     token_ids: list[int]
     logprobs: list[float]
+    masks: list[Mask] = field(default_factory=list)  # one for each token, under a constraint
+
+    def require_masks(self) -> None:
+        """A sampler that knows nothing of constraints has ignored its prompt's."""
+        if len(self.masks) != len(self.token_ids):
+            raise Unenforceable(
+                "this model.sampler cannot constrain a reply. Use modules.samplers.LocalSampler, or leave "
+                "the schema and `strict` out of the request."
+            )
 
 
 class Sampler(Protocol):

@@ -36,8 +36,16 @@ def request_for(
         "tools": observation.tools,
         "tool_choice": named if observation.tool_name else observation.tool_choice.replace("auto", ""),
         "max_completion_tokens": observation.max_tokens,
+        "response_format": _response_format(observation.schema),
     }
-    return {"messages": messages} | {name: value for name, value in body.items() if value}
+    one_call = {"parallel_tool_calls": False} if observation.tools and not observation.parallel_calls else {}
+    return {"messages": messages} | {name: value for name, value in body.items() if value} | one_call
+
+
+def _response_format(schema: dict[str, Any] | None) -> dict[str, Any] | None:
+    if schema == {"type": "object"}:  # more services know this form
+        return {"type": "json_object"}
+    return schema and {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
 def status_in(body: bytes) -> int:

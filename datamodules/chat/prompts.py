@@ -137,6 +137,14 @@ class Chat:
         """Once, for it and for the prompts that follow it."""
         return self._reply_of(turn).parsed
 
+    def has_parsed(self, turn: Turn) -> bool:
+        return turn in self._replies
+
+    def reply_opening(self, text: str) -> list[int]:
+        """The first ids of a reply that begins with this text."""
+        marked: Marked = []
+        return self._continuation(self.form.head + self._splicer.as_text(text, marked), marked)
+
     def literal(self, text: str) -> list[int]:
         return self._encoding.literal(text)
 

@@ -15,8 +15,9 @@ _JSON = json.JSONEncoder(sort_keys=True)
 
 
 class Key(NamedTuple):
-    """A reply is known by all the messages up to it, or else by its call's id."""
+    """A reply is known by all the messages up to it, or by all but the system's, or by its call's id."""
 
+    talk: bytes
     chain: bytes
     call: bytes
 
@@ -35,7 +36,9 @@ class Transcript:
         for message in messages[len(keys) :]:
             gist, calls = _gist(message), message.get("tool_calls")
             chain = digest(keys[-1].chain.hex() if keys else "", gist)
-            keys.append(Key(chain, digest(calls[0]["id"], gist) if calls else b""))
+            talk = keys[-1].talk if keys else b""
+            talk = talk if message["role"] == "system" else digest("talk", talk.hex(), gist)
+            keys.append(Key(talk, chain, digest(calls[0]["id"], gist) if calls else b""))
         self._latest = list(messages), keys
         return keys
 

@@ -88,10 +88,10 @@ class Conversation:
     def _open(self, given: str | Observation, said: list[Message], tools: list[Tool]) -> None:
         if is_whole := isinstance(given, Observation):
             self.dialect = Dialect(self._rules, self.dialect.env_prompt)
-            self._rules.warn_of_overriding(given.settings)
         else:  # text goes on with what was said
             given = Observation(said + as_observation(given).messages, tools)
         self.latest = Exchange(self._transcript, self.dialect, given)
+        self._rules.warn_of_overriding(self.latest.overridden)
         # An environment that keeps the messages knows nothing of data.system_prompt.
         self._said = list(given.messages if is_whole else self.latest.messages)
         if not is_whole:  # an episode outlives its game, and must not keep a text that is over the limit

@@ -22,9 +22,11 @@ class Dialect:
     may_rewrite_history = True
 
     def instructed(self, observation: Observation) -> Observation:
-        """With the system message that the run gives it."""
+        """With the system message that the run gives it, which shows any schema."""
         own = [one["content"] for one in observation.messages[:1] if one["role"] == "system"]
         text = self._instructions(own[0] if own else self.env_prompt)
+        if observation.schema is not None:
+            text = "\n\n".join(filter(None, [text, _asking_for_json(observation)]))
         if own == [text] * bool(text):
             return observation
         system = [{"role": "system", "content": text}] * bool(text)
@@ -32,7 +34,9 @@ class Dialect:
 
     def size(self, observation: Observation) -> int:
         """What `data.max_observation_chars` limits."""
-        return len(json.dumps([observation.messages, observation.tools], ensure_ascii=False))
+        return len(json.dumps([observation.messages, observation.tools], ensure_ascii=False)) + len(
+            observation.prefill
+        )
 
     def spelt(self, action: str) -> str:
         """The reply that takes an action."""
@@ -83,3 +87,10 @@ class TextDialect(Dialect):
 
     def _instructions(self, own: str) -> str:
         return self.rules.instructions(self.env_prompt)
+
+
+def _asking_for_json(observation: Observation) -> str:
+    lead = "When you call no tool, reply" if observation.tools else "Reply"
+    return (
+        f"{lead} with only JSON that fits this schema:\n{json.dumps(observation.schema, ensure_ascii=False)}"
+    )

@@ -8,9 +8,12 @@ from functools import cached_property
 import torch
 
 from datamodules.chat.transcript import Transcript, digest
+from datamodules.chat.variants import chat_for, overridden
 from datamodules.episode import Turn
+from datamodules.grammar.matching import Constraint
+from datamodules.grammar.replies import constraint_of
 from datamodules.playing.dialects import Dialect
-from datamodules.sampling import Sample
+from datamodules.sampling import Prompt, Sample
 from envs.messages import Message, Observation, Reply, calls_of, ends_in_results, tool_call
 
 Answer = Sample | Message | str
@@ -19,7 +22,9 @@ Answer = Sample | Message | str
 
 class Exchange:
     def __init__(self, transcript: Transcript, dialect: Dialect, observation: Observation) -> None:
-        self._transcript, self._dialect, self._chat = transcript, dialect, dialect.rules.chat
+        self._transcript, self._dialect = transcript, dialect
+        self._chat = chat_for(dialect.rules.chat, observation)
+        self.overridden = overridden(self._chat, observation.settings)
         self.observation = dialect.instructed(observation)
         self.messages = self.observation.messages  # with the reply, once it has one
         self.keys = transcript.keys(self.messages)
@@ -31,10 +36,14 @@ class Exchange:
         observation = self.observation
         if self._dialect.size(observation) > self._dialect.rules.max_observation_chars:
             return []
-        ids = self._chat.prompt_ids(
-            observation.messages, observation.tools, lambda place: self._transcript.turn_of(self.keys[place])
-        )
-        return ids + self._forced
+        return self._chat.prompt_ids(observation.messages, observation.tools, self._turn_at) + self._forced
+
+    @cached_property
+    def constraint(self) -> Constraint | None:
+        return constraint_of(self._chat, self.observation, self._forced)
+
+    def prompt(self, seed: int) -> Prompt:
+        return Prompt(self.context_ids, seed, self.constraint)
 
     def goes_on(self) -> bool:
         """Whether its messages are an earlier observation and its reply, unchanged, and no other reply."""
@@ -49,12 +58,17 @@ class Exchange:
         else:
             turn = whole = self._written(answer)
         turn.cut_in_reasoning = self._chat.parse_turn(whole).is_cut
-        reply = self._reply(whole, is_last, usage=(len(self.context_ids), len(turn.reply_ids)))
+        reply = replace(self._reply(whole, isinstance(answer, Sample)), is_last=is_last)
+        reply = replace(reply, usage=(len(self.context_ids), len(turn.reply_ids)))
+        if has_spare_calls := len(reply.faults) > 1 and not self.observation.parallel_calls:
+            first = reply.message | {"tool_calls": reply.message["tool_calls"][:1]}
+            reply = replace(reply, message=first, faults=reply.faults[:1])
         self.reply = reply = self._dialect.read(reply, turn, isinstance(answer, Sample))
         turn.tool_calls, turn.sees_results = calls_of(reply.message), ends_in_results(self.messages)
         self.messages = [*self.messages, reply.message]
         self.keys = self._transcript.keys(self.messages)
-        self._transcript.remember(self.keys[-1], whole)
+        if not has_spare_calls:  # or later prompts would show calls that were never made
+            self._transcript.remember(self.keys[-1], whole)
         return turn, reply
 
     def otherwise(self, answer: Message | str) -> Turn:
@@ -65,9 +79,16 @@ class Exchange:
 
     @cached_property
     def _forced(self) -> list[int]:
-        """A call that is required is begun in the prompt, with no loss."""
+        """A call that is required, or a message to continue, is begun in the prompt, with no loss."""
+        if self.observation.prefill:
+            return self._chat.reply_opening(self.observation.prefill)
         is_free = self.observation.tool_choice in ("auto", "none")
         return [] if is_free else self._chat.call_opening(self.observation.tool_name)
+
+    def _turn_at(self, place: int) -> Turn | None:
+        """Under other variables of the template, its ids might parse as another reply."""
+        turn = self._transcript.turn_of(self.keys[place])
+        return turn if turn and self._chat.has_parsed(turn) else None
 
     def _sampled(self, sample: Sample) -> Turn:
         """As far as the observation's own limits allow. A sample's beginning is a sample too."""
@@ -79,7 +100,9 @@ class Exchange:
 
         if observation.stop:
             ids = ids[: bisect_left(range(len(ids)), True, key=has_stopped) + 1]
-        return self._turn(chat.reply_text(ids), ids, sample.logprobs[: len(ids)])
+        turn = self._turn(chat.reply_text(ids), ids, sample.logprobs[: len(ids)])
+        turn.masks = sample.masks[: len(ids)]
+        return turn
 
     def _written(self, answer: Message | str) -> Turn:
         """It begins its call itself, and is not cut: its writer counts other tokens."""
@@ -95,13 +118,15 @@ class Exchange:
         heard = str(self.observation)
         return Turn(heard, text, "", 0.0, self.context_ids, ids, sampled_logprobs=torch.tensor(logprobs))
 
-    def _reply(self, turn: Turn, is_last: bool, usage: tuple[int, int]) -> Reply:
+    def _reply(self, turn: Turn, is_sampled: bool) -> Reply:
         """The turn as the message that a client gets."""
         observation, chat = self.observation, self._chat
         parsed = chat.parse_turn(turn)
         text = parsed.answer[: (stop := observation.stop_in(parsed.answer))]
         reads_calls = observation.tools and observation.tool_choice != "none"
         content, calls = chat.calls.split(text, observation.tools) if reads_calls else (text, [])
+        if content and is_sampled and observation.schema is not None:  # a string in its JSON spells a call
+            content, calls = text, []
         message: Message = {"role": "assistant", "content": content}
         if parsed.reasoning.strip():
             message["reasoning_content"] = parsed.reasoning.strip()
@@ -113,4 +138,5 @@ class Exchange:
                 for place, call in enumerate(calls)
             ]
         is_cut = stop is None and turn.reply_ids[-1] not in chat.stop_token_ids
-        return Reply(text, message, [call.fault for call in calls], is_cut, is_last, usage)
+        ending = next((one for one in observation.stop if parsed.answer.startswith(one, len(text))), None)
+        return Reply(text, message, [call.fault for call in calls], is_cut, stop=ending)

@@ -32,15 +32,21 @@ class PolicyPlayer(Player):
         self.sampler.keep([turn.context_ids + turn.reply_ids for turn in turns])
         samples = self.sampler.sample(list(map(_next_prompt, games)), self.settings)
         for game, sample in zip(games, samples, strict=True):
-            game.play(sample)
+            _play(game, sample)
 
     def ask(self, game: Game) -> Future[Sample]:
         assert isinstance(self.sampler, ConcurrentSampler)
         return self.sampler.submit(_next_prompt(game), self.settings)
 
     def take(self, game: Game, answer: Future[Sample]) -> None:
-        game.play(answer.result())
+        _play(game, answer.result())
 
 
 def _next_prompt(game: Game) -> Prompt:
-    return Prompt(game.context_ids, derive_seed(game.task.reply_seed, len(game.episode.turns)))
+    return game.conversation.latest.prompt(derive_seed(game.task.reply_seed, len(game.episode.turns)))
+
+
+def _play(game: Game, sample: Sample) -> None:
+    if game.conversation.latest.constraint:
+        sample.require_masks()
+    game.play(sample)

@@ -54,8 +54,9 @@ class Rules:
         if new := sorted(set(settings) - self._overridden):
             self._overridden.update(new)
             rank_zero_warn(
-                f"The program's requests set {', '.join(new)}, which the loss could not account for. That is "
-                "overridden: replies are sampled at data.temperature or data.val_temperature, and no more."
+                f"The program's requests set {', '.join(new)}, which is overridden. Replies are sampled at "
+                "data.temperature or data.val_temperature, as the loss requires, and the model reasons as "
+                "its chat template and data.chat_template_kwargs say."
             )
 
     def no_room(self, context_ids: list[int]) -> str:

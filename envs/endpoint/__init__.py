@@ -1,1 +1,1 @@
-"""OpenAI's chat completions over HTTP, for a program in training and for `serve`."""
+"""OpenAI's and Anthropic's protocols over HTTP, for a program in training and for `serve`."""

@@ -8,17 +8,22 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from envs.awaiting import event_loop
-from envs.endpoint.protocol import Refusal, chunks, completion, read_request
+from envs.endpoint.anthropic import Messages
+from envs.endpoint.completions import Completions
+from envs.endpoint.protocol import Protocol, Refusal
+from envs.endpoint.responses import Responses
 from envs.errors import UserError
 from envs.messages import Observation, Reply
 
 MAX_BODY_BYTES = 2**24
 CALLS_REMEMBERED = 256
+PROTOCOLS = {"chat/completions": Completions, "responses": Responses, "messages": Messages}
 
 
 @dataclass(eq=False)
@@ -40,6 +45,7 @@ class Endpoint:
         self._model, self._secret = model, ""
         self._take: Callable[[Call], None] | None = None
         self._calls: deque[Call] = deque(maxlen=CALLS_REMEMBERED)
+        self._protocols: dict[str, Protocol] = {}
         self._loop = event_loop("endpoint")
         try:
             self.port: int = asyncio.run_coroutine_threadsafe(self._start(port), self._loop).result()
@@ -48,8 +54,9 @@ class Endpoint:
 
     def open(self, take: Callable[[Call], None], secret: bool = False) -> str:
         """Returns the base URL. Any earlier one stops working."""
-        self._secret, self._take = secrets.token_urlsafe(24) * secret, take
         self._calls = deque(maxlen=CALLS_REMEMBERED)
+        self._protocols = {path: kind() for path, kind in PROTOCOLS.items()}
+        self._secret, self._take = secrets.token_urlsafe(24) * secret, take
         return f"http://127.0.0.1:{self.port}/{self._secret}".rstrip("/") + "/v1"
 
     def shut(self) -> None:
@@ -65,8 +72,10 @@ class Endpoint:
 
     async def _start(self, port: int) -> int:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors])
-        for root in ("/v1", "/{secret}/v1"):
-            app.router.add_post(f"{root}/chat/completions", self._complete)
+        # Anthropic's client adds /v1 to its base URL, and OpenAI's does not.
+        for root in ("/v1", "/v1/v1", "/{secret}/v1", "/{secret}/v1/v1"):
+            for path in PROTOCOLS:
+                app.router.add_post(f"{root}/{path}", partial(self._complete, path))
             app.router.add_get(f"{root}/models", self._models)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
         await self._runner.setup()
@@ -82,17 +91,23 @@ class Endpoint:
     async def _models(self, http: web.Request) -> web.Response:
         self._taker(http)
         model = {"id": self._model, "object": "model", "created": 0, "owned_by": "recipe"}
-        return web.json_response({"object": "list", "data": [model]})
+        model |= {"type": "model", "display_name": self._model, "created_at": "1970-01-01T00:00:00Z"}
+        return web.json_response({"object": "list", "data": [model], "has_more": False})
 
-    async def _complete(self, http: web.Request) -> web.Response:
+    async def _complete(self, path: str, http: web.Request) -> web.Response:
         raw = await http.read()
-        take, digest = self._taker(http), hashlib.sha256(raw).digest()
+        take, digest = self._taker(http), hashlib.sha256(path.encode() + raw).digest()
+        protocol = self._protocols[path]
         try:
             body = json.loads(raw)
         except (ValueError, RecursionError) as error:
             raise Refusal(f"The body is not JSON: {error}") from error
+        if not isinstance(body, dict):
+            raise Refusal("The body must be a JSON object.")
+        if not isinstance(body.get("model"), str):
+            body["model"] = self._model
         if not (call := self._retried(digest, http.headers.get("x-stainless-retry-count", "0") != "0")):
-            self._calls.append(call := Call(read_request(body), digest))
+            self._calls.append(call := Call(protocol.read(body), digest))
             take(call)
         call.listeners += 1
         try:
@@ -101,18 +116,11 @@ class Endpoint:
             call.listeners -= 1
         call.is_delivered = True
         if isinstance(answer, Refusal):
-            return _refused(answer)
-        whole = completion(answer, body.get("model", self._model), call.name)
+            return _refused(http, answer)
+        whole = protocol.answer(body, call.request, answer, call.name)
         if not body.get("stream"):
             return web.json_response(whole)
-        options = body.get("stream_options")
-        events = [
-            *map(json.dumps, chunks(whole, isinstance(options, dict) and bool(options.get("include_usage")))),
-            "[DONE]",
-        ]
-        return web.Response(
-            text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream"
-        )
+        return web.Response(text="".join(protocol.stream(body, whole)), content_type="text/event-stream")
 
     def _retried(self, digest: bytes, says_so: bool) -> Call | None:
         """The same body is a retry if its caller gave up on it, or says so. Else it is a second draw."""
@@ -126,12 +134,14 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except Refusal as refusal:
-        return _refused(refusal)
+        return _refused(request, refusal)
     except web.HTTPException as error:
+        paths = ", ".join(f"/v1/{path}" for path in PROTOCOLS)
         return _refused(
-            Refusal(f"{error.text} There are /v1/chat/completions and /v1/models.", status=error.status)
+            request, Refusal(f"{error.text} There are {paths} and /v1/models.", status=error.status)
         )
 
 
-def _refused(refusal: Refusal) -> web.Response:
-    return web.json_response(refusal.body, status=refusal.status)
+def _refused(http: web.Request, refusal: Refusal) -> web.Response:
+    is_anthropics = "/v1/messages" in http.path or "anthropic-version" in http.headers
+    return web.json_response((Messages if is_anthropics else Protocol).error(refusal), status=refusal.status)

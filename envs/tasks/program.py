@@ -23,7 +23,7 @@ SECONDS_TO_END = 1.0
 
 
 class Program(Env):
-    """Runs a function once an episode. Each chat completion that it asks of its URL is a turn.
+    """Runs a function once an episode. Each reply that it asks of its URL is a turn.
 
     Args:
         run: The import path of `solve(task, base_url)`. It returns a number, or a dict with `reward`.

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from datamodules.grammar.masks import Mask, masked
+from datamodules.grammar.matching import Matcher
 from datamodules.sampling import Prompt, Sample, SamplingSettings
 from envs.errors import Diverged
 
@@ -34,6 +36,12 @@ class Replies:
         self.growing = set(range(len(prompts)))
         self._streams = [np.random.default_rng(prompt.seed) for prompt in prompts]
         self._settings, self._tokenizer = settings, tokenizer
+        self._matchers = {row: Matcher(one.constraint) for row, one in enumerate(prompts) if one.constraint}
+        self.are_constrained = bool(self._matchers)  # then each token must be added before the next is drawn
+
+    def masks(self, rows: Sequence[int]) -> list[Mask]:
+        """For their next tokens."""
+        return [self._matchers[row].mask if row in self._matchers else None for row in rows]
 
     @property
     def unfinished(self) -> list[int]:
@@ -47,6 +55,7 @@ class Replies:
         """Add a token to each unfinished reply, from its row of float32 `logits`."""
         rows = self.unfinished
         uniforms = logits.new_tensor([[self._streams[row].random()] for row in rows], dtype=torch.float64)
+        logits = masked(logits, self.masks(rows))
         drawn = [part.double() for part in draw(logits, self._settings.temperature, uniforms)]
         for row, pairs in zip(rows, torch.stack(drawn, -1).tolist(), strict=True):
             self.add(row, pairs)
@@ -62,9 +71,14 @@ class Replies:
                 )
             sample.token_ids.append(int(token))
             sample.logprobs.append(logprob)
+            if matcher := self._matchers.get(row):
+                sample.masks.append(matcher.mask)
             if has_ended(sample.token_ids, self._settings, self._tokenizer):
                 self.growing.remove(row)
+                self._matchers.pop(row, None)
                 break
+            if matcher:
+                matcher.add(int(token))
         return sample.token_ids
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from datamodules.episode import Turn
+from datamodules.grammar.masks import Mask, masked
 from envs.errors import UserError
 from modules.algorithm.objectives import Level
 from modules.model.attention import Runs, layout_inputs
@@ -79,10 +80,11 @@ class Scorer:
             targets = torch.tensor(
                 [token for turn in packed for token in turn.reply_ids], device=hidden.device
             )
+            masks = [mask for turn in packed for mask in turn.masks or [None] * len(turn.reply_ids)]
             rows = max(1, logits_per_chunk(hidden.device) // self.backbone.config.vocab_size)
             chunks = [
-                self._score_chunk(*chunk, temperature, entropy_gradient)
-                for chunk in zip(hidden.split(rows), targets.split(rows), strict=True)
+                self._score_chunk(*chunk, masks[at * rows : (at + 1) * rows], temperature, entropy_gradient)
+                for at, chunk in enumerate(zip(hidden.split(rows), targets.split(rows), strict=True))
             ]
             logprobs, entropies = (torch.cat(parts) for parts in zip(*chunks, strict=True))
             yield ScoredReplies(packed, logprobs, entropies)
@@ -143,26 +145,26 @@ class Scorer:
         )
 
     def _score_chunk(
-        self, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
+        self, hidden: Tensor, targets: Tensor, masks: list[Mask], temperature: float, entropy_gradient: bool
     ) -> tuple[Tensor, Tensor]:
         """Only one chunk's logits exist at a time, in the backward pass too."""
         head = self.backbone.causal_lm.get_output_embeddings()
         if not torch.is_grad_enabled():
-            return self._logprobs(hidden, targets, temperature, False)
+            return self._logprobs(hidden, targets, masks, temperature, False)
         if entropy_gradient or any(weight.requires_grad for weight in head.parameters()):
             return checkpoint(
-                self._logprobs, hidden, targets, temperature, entropy_gradient, use_reentrant=False
+                self._logprobs, hidden, targets, masks, temperature, entropy_gradient, use_reentrant=False
             )
         # A log-prob depends on its own state alone, so its slope can be taken now, and no logits made again.
         state = hidden.detach().requires_grad_()
-        logprobs, entropies = self._logprobs(state, targets, temperature, False)
+        logprobs, entropies = self._logprobs(state, targets, masks, temperature, False)
         [slopes] = torch.autograd.grad(logprobs.sum(), state)
         return logprobs.detach() + ((hidden - hidden.detach()).float() * slopes).sum(-1), entropies
 
     def _logprobs(
-        self, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
+        self, hidden: Tensor, targets: Tensor, masks: list[Mask], temperature: float, entropy_gradient: bool
     ) -> tuple[Tensor, Tensor]:
-        logits = self.backbone.logits(hidden)
+        logits = masked(self.backbone.logits(hidden), masks)  # as the sampler had them
         logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
         del logits
         measured = logprobs if entropy_gradient else logprobs.detach()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from datamodules.grammar.masks import Mask, bits_of, within
 from datamodules.sampling import SamplingSettings
 from modules.model.attention import layout_inputs
 from modules.model.backbone import Backbone
@@ -43,6 +44,7 @@ class Decoder:
         width: The longest sequence, with its reply.
         recurrent: For a model with recurrent layers, a cache that shows the shapes of their states.
         graphs: Whether to replay steps as CUDA graphs.
+        constrains: Whether each draw goes through a mask.
     """
 
     def __init__(
@@ -55,8 +57,9 @@ class Decoder:
         width: int,
         recurrent: StateCache | None = None,
         graphs: bool = False,
+        constrains: bool = False,
     ) -> None:
-        self.settings, self.size, self.width = settings, size, width
+        self.settings, self.size, self.width, self.constrains = settings, size, width, constrains
         self._backbone, self._pool, self._kernel = backbone, pool, kernel
         self._device = backbone.device
         zeros = partial(torch.zeros, device=self._device, dtype=torch.int64)
@@ -67,6 +70,7 @@ class Decoder:
         self._draws = zeros(size, settings.max_tokens, dtype=torch.float64)
         self._drawn = zeros(size, settings.max_tokens, 2, dtype=torch.float64)  # tokens and log-probs
         self._count = zeros(1)  # of tokens drawn for each row
+        self._allowed = self._bits([None] * size * constrains)  # of the next draw
         self._stops = torch.tensor([-1, *sorted(settings.stop_token_ids)], device=self._device)
         self._recurrent, self._cache_argument = recurrent, cache_argument(backbone.decoder)
         self.states = [one.new_zeros(size, *one.shape[1:]) for one in recurrent.states()] if recurrent else []
@@ -96,10 +100,11 @@ class Decoder:
         As a reply ends, this gives its index, and the row of `states` that has read all of it but its last
         token; or None, where the device did not know of the end.
         """
-        batch = self.begin(rows, hidden, replies.uniforms())
         places = list(range(len(rows)))  # the reply in each row
+        self._allow(replies, places)
+        batch = self.begin(rows, hidden, replies.uniforms())
         seen, drawn, limit = 0, 1, self.settings.max_tokens
-        between_looks = STEPS_BETWEEN_LOOKS if is_card(self._device) else 1
+        between_looks = STEPS_BETWEEN_LOOKS if is_card(self._device) and not self.constrains else 1
         while True:
             if drawn - seen == between_looks or drawn == limit:
                 going_on = []
@@ -119,6 +124,7 @@ class Decoder:
                     order = [*going_on, *sorted(set(range(len(places))) - set(going_on))][:smaller]
                     batch, places = smaller, [places[row] for row in order]
                     self._move_to_front(order)
+            self._allow(replies, places)
             self._run(batch, drawn + max(len(rows[place].token_ids) for place in places))
             drawn += 1
 
@@ -140,8 +146,17 @@ class Decoder:
         self._prepare(batch)
         return batch
 
+    def _allow(self, replies: Replies, places: list[int]) -> None:
+        if self.constrains:
+            padding = [None] * (bucket(len(places), self._device) - len(places))
+            self._allowed[: len(places) + len(padding)] = self._bits([*replies.masks(places), *padding])
+
+    def _bits(self, masks: Sequence[Mask]) -> Tensor:
+        return bits_of(masks, self._backbone.config.vocab_size, self._device)
+
     def _draw(self, logits: Tensor) -> None:
         rows = len(logits)
+        logits = within(logits, self._allowed[:rows]) if self.constrains else logits
         uniforms = self._draws[:rows].index_select(1, self._count)
         tokens, logprobs = draw(logits, self.settings.temperature, uniforms)
         self._drawn[:rows].index_copy_(1, self._count, torch.stack([tokens.double(), logprobs.double()], -1))

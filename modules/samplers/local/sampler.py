@@ -197,11 +197,13 @@ class LocalSampler(PolicySampler):
             self._decoder.close()
         self._decoder = None
 
-    def _decoder_for(self, rows: list[Row], settings: SamplingSettings) -> Decoder:
-        """One serves a whole rollout, unless a later batch is larger than its first."""
+    def _decoder_for(self, rows: list[Row], settings: SamplingSettings, constrains: bool = False) -> Decoder:
+        """One serves a whole rollout, unless a later batch is larger than its first, or needs masks."""
         device, old = self.backbone.device, self._decoder
         size, width = bucket(len(rows), device), max(len(row.slots) for row in rows)
-        if old and old.settings == settings and size <= old.size and width <= old.width:
+        constrains |= bool(old and old.constrains)
+        fits = old and size <= old.size and width <= old.width
+        if old and fits and (old.settings, old.constrains) == (settings, constrains):
             return old
         size, width = (
             max(size, old.size if old else 0),
@@ -210,12 +212,20 @@ class LocalSampler(PolicySampler):
         self._drop_decoder()
         graphs = self.cuda_graphs and is_card(device)
         self._decoder = Decoder(
-            self.backbone, self._pool, self._kernel, settings, size, width, self._state_shapes, graphs
+            self.backbone,
+            self._pool,
+            self._kernel,
+            settings,
+            size,
+            width,
+            self._state_shapes,
+            graphs,
+            constrains,
         )
         return self._decoder
 
     def _decode(self, rows: list[Row], replies: Replies, settings: SamplingSettings) -> list[Sample]:
-        decoder = self._decoder_for(rows, settings)
+        decoder = self._decoder_for(rows, settings, replies.are_constrained)
         if self._states:
             hidden = self._states.prefill(rows, self._cache.kept_slots(), self.prefill_tokens, decoder.states)
         else:
