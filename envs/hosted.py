@@ -69,6 +69,8 @@ class Hosted:
         """
         import openai
 
+        if observation.prefill:
+            raise UserError("A hosted model cannot go on with a reply that the program has begun.")
         while True:
             demanded = self._demanded
             body = request_for(observation, own or {}, demanded) | fields | self._given

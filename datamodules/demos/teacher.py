@@ -195,4 +195,6 @@ def _key(hosted: Hosted, observation: Observation) -> str:
     ]
     if observation.stop or observation.max_tokens:
         asked += [list(observation.stop), observation.max_tokens]
+    if not observation.parallel_calls:
+        asked.append("one call")
     return digest(json.dumps(asked, sort_keys=True)).hex()

@@ -39,6 +39,11 @@ def test_only_what_the_user_set_is_sent_and_a_programs_stop_cuts_the_reply_here(
     }
 
 
+def test_a_reply_that_a_program_has_begun_is_refused_and_not_answered_afresh():
+    with pytest.raises(UserError, match="has begun"):
+        asked(lambda body: completion(content="a"), Observation([USER], prefill="{"))
+
+
 def test_added_fields_make_another_teacher_and_cannot_replace_ours():
     identities = [Hosted("http://u", "m", extra_body=one).identity for one in (None, {}, {"seed": 1})]
     assert identities[0] == identities[1] == ["Hosted", "http://u", "m", {}] != identities[2]
