@@ -75,7 +75,8 @@ def continuous_batching(model: str, quantization: Any, contexts: Contexts) -> fl
 
 def _with_adapter(model: str, quantization: Any) -> Any:
     quieten_libraries()
-    base = loading.load_base(model, quantization, loading.compute_dtype("auto", DEVICE), DEVICE)
+    dtype = loading.compute_dtype("auto", DEVICE, loading.load_config(model))
+    base = loading.load_base(model, quantization, dtype, DEVICE)
     return get_peft_model(base, LoraConfig(r=16, target_modules="all-linear")).get_base_model().eval()
 
 

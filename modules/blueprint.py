@@ -112,7 +112,7 @@ class Blueprint:
         self, device: torch.device, has_critic: bool, teacher: tuple[str, LoraConfig] | None = None
     ) -> Backbone:
         options, (start_from, lora) = self._options, self.start
-        dtype = loading.compute_dtype(options.dtype, device)
+        dtype = loading.compute_dtype(options.dtype, device, self.config)
         base = loading.load_base(
             options.base_model, options.quantization, dtype, device, options.trust_remote_code
         )

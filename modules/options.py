@@ -22,7 +22,8 @@ class AgentOptions:
     Args:
         base_model: A Hugging Face Hub id or a folder, with a chat template; or `builtin-tiny`.
         quantization: `nf4` is 4-bit with double quantisation.
-        dtype: The arithmetic. `auto` is bfloat16 on a card that has it, else float16; float32 on a CPU.
+        dtype: The arithmetic. `auto` is bfloat16 on a card that has it, else float16. On a CPU it is
+            bfloat16 where that is faster, else float32.
         adapter: A LoRA adapter to start from. Its own rank, alpha and targets are used.
         lora_rank: Rank of each adapter.
         lora_alpha: LoRA's scale, times the rank; null is twice the rank.

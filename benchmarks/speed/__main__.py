@@ -1,6 +1,7 @@
 """Prints one table for each workload."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +17,11 @@ from benchmarks.speed.meter import Cost
 from benchmarks.training import DEVICE, in_new_process
 from benchmarks.workloads import Workload
 from modules.model.backbone import POLICY
-from modules.model.loading import load_config
+from modules.model.loading import DTypeName, compute_dtype, load_config
 
 PHASES = ("rollout", "score", "update")
 # 16-bit gradients differ with the shape of the batch. A base that passes none is off by about 1.
-GRADIENT_TOLERANCE = 0.3 if DEVICE.type == "cuda" else 0.02
+GRADIENT_TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.3, torch.float16: 0.3}
 
 
 def gradient_gap(own: Cost, other: Cost) -> float:
@@ -31,6 +32,7 @@ def gradient_gap(own: Cost, other: Cost) -> float:
 def main(
     workloads: tuple[Literal["short", "long", "webshop"], ...] = ("short", "long", "webshop"),
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    dtype: DTypeName = "auto",
     catalogue: str = "small",
     layout: str = "compact",
     critics: tuple[int | None, ...] = (4,),
@@ -43,9 +45,10 @@ def main(
     Args:
         workloads: `short` has 5 turns and `long` 15. `webshop` has the pages that its expert visits.
         model: A base model, or one of the random ones in benchmarks/shapes.py.
+        dtype: The arithmetic of both trainers.
         catalogue: WebShop's catalogue.
         layout: WebShop's layout.
-        critics: The depths at which Turn-PPO's critic is timed; null is all blocks.
+        critics: The depths at which the default algorithm's critic is timed; null is all blocks.
         micro_batch_tokens: Our token budget.
         dequantized_gib: Our `model.dequantized_gib`.
         trl_batch_sizes: TRL's episodes a forward pass. It is timed with each, and its best time counts.
@@ -58,26 +61,36 @@ def main(
     if "webshop" in workloads:
         known["webshop"].data(None).options.env().close()  # a missing catalogue should fail now
     machine = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} threads"
-    print(f"{model} on {machine}")
     with tempfile.TemporaryDirectory() as folder:
         source = model_source(model, Path(folder))
+        arithmetic = compute_dtype(dtype, DEVICE, load_config(source))
+        print(f"{model} in {arithmetic}, on {machine}")
         iterations = 2 if DEVICE.type == "cuda" else 1  # the last counts; a GPU's first loads its kernels
         for name in workloads:
             print(f"\n{name}")
             shared = (iterations, micro_batch_tokens, Path(folder) / "adapter", dequantized_gib)
-            compare(ours.Setup(source, known[name], *shared), critics, trl_batch_sizes)
+            compare(ours.Setup(source, arithmetic, known[name], *shared), critics, trl_batch_sizes)
 
 
-def measured(run: Callable[..., Cost], *args: Any) -> Cost:
+def measured(run: Callable[..., Cost], setup: ours.Setup, *args: Any) -> Cost:
     """With the machine's speed just before and after, since a shared host's drifts."""
-    before = limits.matmul_flop_rate()
-    cost = in_new_process(run, *args)
-    return replace(cost, flop_rate=(before + limits.matmul_flop_rate()) / 2)
+    before = limits.matmul_flop_rate(setup.dtype)
+    cost = in_new_process(run, setup, *args)
+    return replace(cost, flop_rate=(before + limits.matmul_flop_rate(setup.dtype)) / 2)
+
+
+def mean_of(first: Cost, second: Cost) -> Cost:
+    seconds = Counter({phase: (first.seconds[phase] + second.seconds[phase]) / 2 for phase in PHASES})
+    peak, rate = max(first.peak_gib, second.peak_gib), (first.flop_rate + second.flop_rate) / 2
+    return replace(first, seconds=seconds, peak_gib=peak, flop_rate=rate)
 
 
 def compare(setup: ours.Setup, critics: tuple[int | None, ...], sizes: tuple[int, ...]) -> None:
+    """Each of ours runs before TRL and again after it, so that a steady drift favours neither."""
     config = load_config(setup.model)
-    grpo = measured(ours.run, setup, 0)
+    depths = [0, *(depth or config.num_hidden_layers for depth in critics)]
+    before = {depth: measured(ours.run, setup, depth) for depth in depths}
+    grpo = before[0]
     lengths = [len(e.turns[-1].context_ids + e.turns[-1].reply_ids) for e in grpo.episodes]
     print(f"{len(lengths)} episodes of {min(lengths)} to {max(lengths)} tokens")
     theirs = {}
@@ -88,6 +101,7 @@ def compare(setup: ours.Setup, critics: tuple[int | None, ...], sizes: tuple[int
             print(f"TRL runs out of memory at batch {size}")
     if not theirs:
         raise SystemExit("TRL needs smaller --trl_batch_sizes, or a smaller --model.")
+    costs = {depth: mean_of(before[depth], measured(ours.run, setup, depth)) for depth in reversed(depths)}
     best = min(cost.seconds.total() for cost in theirs.values())
     least_gib = min(cost.peak_gib for cost in theirs.values())
 
@@ -107,13 +121,13 @@ def compare(setup: ours.Setup, critics: tuple[int | None, ...], sizes: tuple[int
 
     for size, cost in theirs.items():
         report(f"TRL's GRPO, batch {size}", cost)
-    report("GRPO", grpo)
+    report("GRPO", costs[0])
     gap = max(gradient_gap(grpo, cost) for cost in theirs.values())
     print(f"    TRL's gradient differs from ours by {gap:.2%} of its norm")
-    if not gap <= GRADIENT_TOLERANCE:
+    if not gap <= GRADIENT_TOLERANCES[setup.dtype]:
         raise SystemExit("The two trainers do not compute the same update, so their times do not compare.")
-    for depth in (depth or config.num_hidden_layers for depth in critics):
-        report(f"Turn-PPO, {depth}-block critic", measured(ours.run, setup, depth), depth)
+    for depth in depths[1:]:
+        report(f"default, {depth}-block critic", costs[depth], depth)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from datamodules import Episode
 from datamodules.episode import turns_of
 from modules.memory.estimate import block_layers
 from modules.model.backbone import CRITIC
-from modules.model.loading import compute_dtype
 
 
 def distinct_tokens(episodes: Iterable[Episode], adapter: str) -> int:
@@ -37,10 +36,10 @@ def base_flop(cost: Cost, config: PreTrainedConfig, critic_layers: int) -> float
     )
 
 
-def matmul_flop_rate() -> float:
+def matmul_flop_rate(dtype: torch.dtype) -> float:
     """The best of ten large products, in the trainers' arithmetic."""
     side = 8192 if DEVICE.type == "cuda" else 2048
-    matrix = torch.randn(side, side, dtype=compute_dtype("auto", DEVICE), device=DEVICE)
+    matrix = torch.randn(side, side, dtype=dtype, device=DEVICE)
     seconds = []
     for _ in range(10):
         started = time.perf_counter()

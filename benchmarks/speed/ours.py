@@ -21,6 +21,7 @@ class Setup:
     """What both trainers are given."""
 
     model: str
+    dtype: torch.dtype
     workload: Workload
     iterations: int
     micro_batch_tokens: int
@@ -59,10 +60,11 @@ class _Watch(RolloutCallback):
 
 
 def run(setup: Setup, critic_layers: int) -> Cost:
-    """Turn-PPO, or GRPO for no critic. With a learning rate of 0, every iteration has the same policy."""
+    """The default algorithm, or GRPO for no critic. With a learning rate of 0, every iteration has the same policy."""
     seed_everything(0, verbose=False)
     agent = Agent(
         setup.model,
+        dtype=str(setup.dtype).removeprefix("torch."),
         level="turn" if critic_layers else "token",
         critic_layers=critic_layers or None,
         lr=0.0,

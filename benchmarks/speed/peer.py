@@ -37,7 +37,7 @@ def as_one_row(episode: Episode) -> dict[str, Any]:
 def run(setup: Setup, episodes: list[Episode], batch_size: int) -> Cost:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     quieten_libraries()
-    workload, dtype = setup.workload, loading.compute_dtype("auto", DEVICE)
+    workload, dtype = setup.workload, setup.dtype
     # Our loader, because it keeps bitsandbytes from repacking the base into a form that passes no gradient.
     base = loading.load_base(setup.model, "nf4", dtype, DEVICE)
     model = PeftModel.from_pretrained(base, setup.adapters, is_trainable=True)

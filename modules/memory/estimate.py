@@ -57,7 +57,7 @@ def estimate_memory(
     """
     model = loading.skeleton(config, options.trust_remote_code)
     config = config.get_text_config()
-    dtype = loading.compute_dtype(options.dtype, device)
+    dtype = loading.compute_dtype(options.dtype, device, config)
     size, blocks = dtype.itemsize, config.num_hidden_layers
     base, teacher = (
         _base_bytes(model, options, device),
@@ -106,7 +106,7 @@ def estimate_memory(
 
 
 def _base_bytes(model: PreTrainedModel, options: AgentOptions, device: torch.device) -> int:
-    layers, size = _linear_layers(model), loading.compute_dtype(options.dtype, device).itemsize
+    layers, size = _linear_layers(model), loading.compute_dtype(options.dtype, device, model.config).itemsize
     linear = sum(rows * columns for rows, columns in layers)
     if options.quantization != "nf4":
         return model.num_parameters() * size

@@ -37,13 +37,16 @@ from modules.model.tiny_model import TINY_MODEL, tiny_model_folder
 Quantization = Literal["nf4", "none"]
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
 
+MIN_WIDTH_FOR_BFLOAT16 = 512  # on a CPU, a narrower model spends little of its time on products
 
-def compute_dtype(name: DTypeName, device: torch.device) -> torch.dtype:
+
+def compute_dtype(name: DTypeName, device: torch.device, config: PreTrainedConfig) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    is_wide = config.get_text_config().hidden_size >= MIN_WIDTH_FOR_BFLOAT16
+    return torch.bfloat16 if is_wide and torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
 def require_cpu_or_card(kind: str) -> None:

@@ -116,8 +116,8 @@ class Projection:
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A CPU's BLAS multiplies a few rows faster with the weight as its left operand."""
-    if not rows.is_cpu or len(rows) > FEW_ROWS:
+    """In float32, a CPU's BLAS multiplies a few rows faster with the weight as its left operand."""
+    if not rows.is_cpu or len(rows) > FEW_ROWS or rows.dtype != torch.float32:
         return nn.functional.linear(rows, weight, bias)
     product = (weight @ rows.T).T.clone(memory_format=torch.contiguous_format)
     return product if bias is None else product.add_(bias)

@@ -4,6 +4,7 @@ All tensors are (rows, heads, tokens, width), and several query heads may share 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,12 +54,44 @@ def causal(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -
 
 def masked(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     """The mask is (rows, 1, queries, keys)."""
+    if queries.is_cpu and queries.dtype == torch.bfloat16:
+        return _ByProducts.apply(queries, keys, values, mask, scale or queries.shape[-1] ** -0.5)
     grouped = queries.shape[1] != keys.shape[1]
     if grouped and queries.is_cuda:  # the kernel that takes a mask takes no grouped heads
         keys, values, grouped = _for_each_head(keys, queries), _for_each_head(values, queries), False
     return nn.functional.scaled_dot_product_attention(
         queries, keys, values, mask, scale=scale, enable_gqa=grouped
     )
+
+
+class _ByProducts(torch.autograd.Function):
+    """In bfloat16, a CPU's plain products are twice as fast as its fused kernel. No weights are kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+    ) -> Tensor:
+        ctx.scale, ctx.shape = scale, queries.shape
+        queries = (queries * scale).reshape(*keys.shape[:2], -1, keys.shape[-1])
+        # A softmax ignores what all keys share, which in Qwen2 is large enough to round the rest away.
+        keys, values = (keys - keys[:, :, :1]).contiguous(), values.contiguous()
+        ctx.save_for_backward(queries, keys, values, mask)
+        return (_weights(queries, keys, mask) @ values).view(*ctx.shape[:-1], -1)
+
+    @staticmethod
+    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        queries, keys, values, mask = ctx.saved_tensors
+        weights, of_output = _weights(queries, keys, mask), of_output.reshape(*queries.shape[:-1], -1)
+        of_scores = torch.ops.aten._softmax_backward_data(of_output @ values.mT, weights, -1, weights.dtype)
+        of_queries = (of_scores @ keys).mul_(ctx.scale).view(ctx.shape)
+        return of_queries, (queries.mT @ of_scores).mT, (of_output.mT @ weights).mT, None, None
+
+
+def _weights(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    """The queries of one key head are end to end."""
+    scores = queries @ keys.mT
+    scores.unflatten(2, (-1, mask.shape[2])).add_(mask[:, :, None])
+    return scores.softmax(-1)
 
 
 def by_scores(

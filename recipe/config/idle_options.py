@@ -124,7 +124,7 @@ def _idle(config: Config, agent: Agent, playground: Playground) -> Iterator[tupl
         yield "kl.warn_above", "kl.track=false"
     if model.adapter:
         yield "model.lora_rank model.lora_alpha model.lora_targets", "model.adapter brings its own"
-    if is_local and compute_dtype(model.dtype, device) == torch.float32:
+    if is_local and compute_dtype(model.dtype, device, agent.blueprint.config) == torch.float32:
         yield "model.importance_cap model.sampler_gap_warning", "in float32 the local sampler is the trainer"
     if is_local and device.type != "cuda":
         yield "model.sampler.cuda_graphs", "there is no card"
