@@ -21,7 +21,7 @@ from datamodules.hooks import Hooks
 from datamodules.ranks import ALONE, ranks_of
 from envs.errors import UserError
 from modules.algorithm.choices import Algorithm
-from modules.algorithm.kl import KLWeights
+from modules.algorithm.kl import TRACKED_ONE_IN, KLWeights
 from modules.algorithm.objectives import Level
 from modules.blueprint import Blueprint
 from modules.checks.gradient import check_gradient
@@ -102,7 +102,7 @@ class Agent(FixedOptions, LightningModule):
         algorithm, (_, kl, advantages), started = self.algorithm, self._parts, time.perf_counter()
         by_reference, kl_weights = self.backbone.policy_is_reference(), kl.weights()
         rollout.skipped = algorithm.skipped(rollout)
-        self._score(rollout, kl_weights.in_reward, by_reference)
+        self._score(rollout, kl_weights, by_reference)
         kl.observe(rollout, self.current_epoch, self.metrics)
         self._let_callbacks_amend("on_rollout_scored", rollout)
         self._log_episodes(rollout)  # what a later hook changes is not what was played
@@ -165,7 +165,7 @@ class Agent(FixedOptions, LightningModule):
         for optimizer, lr in zip(self.trainer.optimizers, (policy_lr, self.options.critic_lr), strict=False):
             optimizer.param_groups[0].update(lr=lr, weight_decay=self.options.weight_decay)
 
-    def _score(self, rollout: Rollout, kl_coef: float, by_reference: bool) -> None:
+    def _score(self, rollout: Rollout, kl: KLWeights, by_reference: bool) -> None:
         current, sampler, progress = (
             self.backbone.policy_version,
             self.sampler,
@@ -174,10 +174,14 @@ class Agent(FixedOptions, LightningModule):
         if stale := {episode.policy_version for episode in rollout.episodes} - {current, None}:
             raise UserError(f"The sampler played version {stale.pop()} of the policy, not {current}.")
         # At the first step of RL, KL must be exactly 0, which the sampler's log-probs would spoil.
-        may_wait = sampler.shares_weights and not by_reference
+        spares = sampler.shares_weights and not by_reference
+        in_full = any(kl) or by_reference or self._hooks.are_set_for("on_rollout_scored")
+        untracked = set() if in_full else {*rollout.trainable} - {*rollout.trainable[::TRACKED_ONE_IN]}
         for done, episodes in enumerate(rollout.minibatches):
             progress(done, len(rollout.minibatches))
-            self.learner.score(episodes, rollout, sampler.matches_trainer, kl_coef, may_wait and not done)
+            # A step changes how every later pass rounds, so the trainer's own would then be no nearer.
+            trusted = sampler.matches_trainer or (spares and done > 0)
+            self.learner.score(episodes, rollout, trusted, kl.in_reward, spares and not done, untracked)
 
     def _let_callbacks_amend(self, hook: str, rollout: Rollout) -> None:
         if not self._hooks.are_set_for(hook):

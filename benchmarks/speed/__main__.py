@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from jsonargparse import auto_cli
 
 from benchmarks.shapes import model_source
 from benchmarks.speed import limits, ours, peer
+from benchmarks.speed.agreement import gap_in_float32, gradient_gap, require_same_update
 from benchmarks.speed.meter import Cost
 from benchmarks.training import DEVICE, in_new_process
 from benchmarks.workloads import Workload
@@ -20,13 +20,6 @@ from modules.model.backbone import POLICY
 from modules.model.loading import DTypeName, compute_dtype, load_config
 
 PHASES = ("rollout", "score", "update")
-# 16-bit gradients differ with the shape of the batch. A base that passes none is off by about 1.
-GRADIENT_TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.3, torch.float16: 0.3}
-
-
-def gradient_gap(own: Cost, other: Cost) -> float:
-    first, second = (np.concatenate([c.gradient[n] for n in own.gradient], axis=None) for c in (own, other))
-    return float(np.linalg.norm(first - second) / np.linalg.norm(first))
 
 
 def main(
@@ -66,10 +59,15 @@ def main(
         arithmetic = compute_dtype(dtype, DEVICE, load_config(source))
         print(f"{model} in {arithmetic}, on {machine}")
         iterations = 2 if DEVICE.type == "cuda" else 1  # the last counts; a GPU's first loads its kernels
-        for name in workloads:
+        shared = (iterations, micro_batch_tokens, Path(folder) / "adapter", dequantized_gib)
+        setups = {name: ours.Setup(source, arithmetic, known[name], *shared) for name in workloads}
+        if arithmetic != torch.float32:
+            gap = in_new_process(gap_in_float32, setups[workloads[0]])
+            print(f"In float32, on two short episodes, the gradients differ by {gap:.2%} of their norm")
+            require_same_update(gap)
+        for name, setup in setups.items():
             print(f"\n{name}")
-            shared = (iterations, micro_batch_tokens, Path(folder) / "adapter", dequantized_gib)
-            compare(ours.Setup(source, arithmetic, known[name], *shared), critics, trl_batch_sizes)
+            compare(setup, critics, trl_batch_sizes)
 
 
 def measured(run: Callable[..., Cost], setup: ours.Setup, *args: Any) -> Cost:
@@ -124,8 +122,8 @@ def compare(setup: ours.Setup, critics: tuple[int | None, ...], sizes: tuple[int
     report("GRPO", costs[0])
     gap = max(gradient_gap(grpo, cost) for cost in theirs.values())
     print(f"    TRL's gradient differs from ours by {gap:.2%} of its norm")
-    if not gap <= GRADIENT_TOLERANCES[setup.dtype]:
-        raise SystemExit("The two trainers do not compute the same update, so their times do not compare.")
+    if setup.dtype == torch.float32:
+        require_same_update(gap)
     for depth in depths[1:]:
         report(f"default, {depth}-block critic", costs[depth], depth)
 

@@ -60,7 +60,7 @@ class _Watch(RolloutCallback):
 
 
 def run(setup: Setup, critic_layers: int) -> Cost:
-    """The default algorithm, or GRPO for no critic. With a learning rate of 0, every iteration has the same policy."""
+    """The default algorithm, or GRPO for no critic. At a rate of 0, every iteration has one policy."""
     seed_everything(0, verbose=False)
     agent = Agent(
         setup.model,

@@ -36,6 +36,11 @@ class LossSettings:
     def ratio_level(self) -> Level:
         return self.clip_level or self.level
 
+    @property
+    def needs_advantages(self) -> bool:
+        """Whether advantages of 0 make a loss of 0, KL apart."""
+        return self.objective in OBJECTIVES and not (self.entropy_coef or self.has_teacher)
+
     @cached_property
     def function(self) -> Chosen:
         return choose("model.objective", self.objective, OBJECTIVES, _OFFERED)

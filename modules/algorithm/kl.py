@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 from datamodules.checks import require_non_negative, require_positive
 from envs.errors import UserError
 
+TRACKED_ONE_IN = 8  # episodes, where KL carries no penalty
+
 
 class KLWeights(NamedTuple):
     """Of one epoch's penalty, in each place."""
@@ -23,7 +25,7 @@ class KLOptions:
         target: The coefficient rises while KL is above this and falls while it is below; null fixes it.
         placement: `reward` takes the penalty from each turn's reward. `loss` adds k3 to the loss.
         warn_above: KL that counts as running away.
-        track: With `coef=0`, false saves the reference's pass over each rollout, and KL goes unmeasured.
+        track: With `coef=0`, KL is measured on one episode in eight; false leaves it unmeasured.
     """
 
     coef: float = 0.01

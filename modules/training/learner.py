@@ -4,7 +4,7 @@ Every term's weight is fixed by the whole minibatch before any pack runs, so the
 however the token budget and the ranks split it. Each rank is given the whole minibatch, and runs its share.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from itertools import chain
@@ -77,6 +77,7 @@ class Learner:
         trust_sampler: bool,
         kl_coef: float = 0.0,
         updated_first: bool = False,
+        without_reference: Container[Episode] = (),
     ) -> None:
         """Give one minibatch's turns their `scores`.
 
@@ -96,8 +97,9 @@ class Learner:
                 ):
                     own |= self._by_turn(part, partial(self._logprobs, POLICY, rollout.temperature, True))
             if self.algorithm.measures_kl:
+                compared = [one for one in episodes if one not in without_reference]
                 reference = self._by_turn(
-                    episodes, partial(self._logprobs, REFERENCE, rollout.temperature, False)
+                    compared, partial(self._logprobs, REFERENCE, rollout.temperature, False)
                 )
             if self.algorithm.loss.has_teacher:
                 teacher = self._by_turn(episodes, partial(self._teacher_logprobs, rollout.temperature))
@@ -173,6 +175,9 @@ class Learner:
         Returns the KL from the sampling policy to the current one, in nats a turn.
         """
         settings, kept = self.algorithm.loss, rollout.for_policy(episodes)
+        if not kl_coef and settings.needs_advantages:
+            # One stays, so that the optimiser still takes its step, with a gradient of 0.
+            kept = [one for one in kept if any(turn.loss_advantages.any() for turn in one.turns)] or kept[:1]
         turns, weight = self._own_turns(kept), dict[Turn, float]()
         for episode in kept:  # a skipped one still counts in the mean, as a term of 0
             divisor = settings.loss_divisor or episode.reply_tokens

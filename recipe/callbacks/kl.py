@@ -29,8 +29,9 @@ class KL(FixedOptions, Callback):
 
     def observe(self, rollout: Rollout, epoch: int, metrics: EpochMetrics) -> None:
         """Log a scored rollout's KL, and move the coefficient towards the target."""
-        options, turns = self.options, turns_of(rollout.trainable)
-        if rollout.phase != "rl" or not options.track or not turns:
+        options = self.options
+        turns = [turn for turn in turns_of(rollout.trainable) if len(turn.scores.reference_logprobs)]
+        if not turns:
             return
         kl = torch.cat([turn.scores.logprobs - turn.scores.reference_logprobs for turn in turns]).sum().item()
         kl /= len(turns)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from benchmarks.shapes import config_of, tokenizer_for_workloads
 from benchmarks.speed import limits, ours, peer
-from benchmarks.speed.__main__ import GRADIENT_TOLERANCE, gradient_gap
+from benchmarks.speed.agreement import GRADIENT_TOLERANCE, gradient_gap
 from benchmarks.workloads import Workload
 from modules.model.random_model import save_random_model
 
@@ -17,7 +18,8 @@ def setup(tmp_path_factory):
     config = config_of("small-shape", num_hidden_layers=2, initializer_range=0.1)
     save_random_model(folder / "model", config, tokenizer_for_workloads())
     # KL's weight is far above any real one, so that its share of the gradient shows.
-    return ours.Setup(str(folder / "model"), Workload(turns=5), 1, 4096, folder / "adapters", kl_coef=30.0)
+    model = str(folder / "model")
+    return ours.Setup(model, torch.float32, Workload(turns=5), 1, 4096, folder / "adapters", kl_coef=30.0)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, LlamaConfig
 
 from datamodules.episode import turns_of
 from envs import UserError
@@ -75,7 +75,16 @@ def test_bfloat16_is_chosen_only_on_a_card_that_really_has_it(monkeypatch, nativ
     monkeypatch.setattr(
         torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation
     )
-    assert compute_dtype("auto", torch.device("cuda")) == dtype
+    assert compute_dtype("auto", torch.device("cuda"), LlamaConfig()) == dtype
+
+
+@pytest.mark.parametrize(
+    ("native", "width", "dtype"),
+    [(True, 576, torch.bfloat16), (False, 576, torch.float32), (True, 128, torch.float32)],
+)
+def test_a_cpu_gets_bfloat16_only_where_that_is_faster(monkeypatch, native, width, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    assert compute_dtype("auto", torch.device("cpu"), LlamaConfig(hidden_size=width)) == dtype
 
 
 def test_saved_weights_give_the_same_values_and_a_missing_head_is_an_error(tiny_model):
