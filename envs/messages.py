@@ -121,9 +121,12 @@ def tidy_messages(listed: Iterable[Any]) -> list[Message]:
         except ValueError as error:
             raise ValueError(f"message {number} {error}") from error
         if message["role"] == "assistant":
-            awaited = list(message.get("tool_calls", ()))
+            goes_on = messages and messages[-1]["role"] == "assistant"  # some logs give each call a message
+            awaited = [*(awaited if goes_on else ()), *message.get("tool_calls", ())]
         elif message["role"] == "tool" and awaited:
-            call = next((one for one in awaited if one["id"] == message.get("tool_call_id")), awaited[0])
+            by_id = [one for one in awaited if one["id"] == message.get("tool_call_id")]
+            by_name = [one for one in awaited if one["function"]["name"] == message.get("name")]
+            call = (by_id or by_name or awaited)[0]
             awaited.remove(call)
             message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         messages.append(message)

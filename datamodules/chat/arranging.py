@@ -1,6 +1,7 @@
 """Which of a conversation's messages a prompt keeps, and an order of roles that any template takes."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from datamodules.chat.template import Message, message
 
@@ -31,11 +32,42 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     return arranged[:-1]
 
 
+def in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """Few templates show ids, so only its place ties a result to its call. A gap gets an empty result."""
+    arranged = list(messages)
+    calls: list[Message] = []
+    for is_reply, run in groupby(enumerate(messages), key=lambda pair: pair[1]["role"] == "assistant"):
+        if is_reply:
+            calls = [call for _, one in run for call in one.get("tool_calls", ())]
+        elif len(calls) > 1 and (places := [place for place, one in run if one["role"] == "tool"]):
+            shift = len(arranged) - len(messages)
+            ordered = _ordered([messages[place] for place in places], calls)
+            for place, result in zip(places, ordered, strict=False):
+                arranged[place + shift] = result
+            after = places[-1] + shift + 1
+            arranged[after:after] = ordered[len(places) :]
+    return arranged
+
+
+def _ordered(results: list[Message], calls: list[Message]) -> list[Message]:
+    """As they came, if one of them answers none of the calls."""
+    left, ordered = list(results), []
+    for call in calls:
+        if result := next((one for one in left if one.get("tool_call_id") == call["id"]), None):
+            left.remove(result)
+            ordered.append(result)
+        elif left:
+            ordered.append(
+                message("tool", "") | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+            )
+    return results if left else ordered
+
+
 def one_call_each(messages: Sequence[Message]) -> list[Message]:
     """For a template that takes no more: each call is a message of its own, followed by its result."""
     arranged: list[Message] = []
     later: dict[str, Message] = {}
-    for one in messages:
+    for one in in_call_order(messages):
         calls = one.get("tool_calls", ())
         if len(calls) > 1:
             later = {call["id"]: one | {"content": "", "tool_calls": [call]} for call in calls[1:]}

@@ -1,7 +1,7 @@
-"""The ways in which models spell a call, each as a field of one of transformers' response templates."""
+"""Finds a reply's calls and reads them. A marker inside a value is part of that value."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,9 @@ from transformers.utils.chat_parsing import parse_response
 
 from envs.messages import Tool
 
+STRING = r'"(?:\\.|[^"\\])*+"'
+_FAULTS = (ValueError, LookupError, TypeError, RecursionError)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -19,9 +22,12 @@ class Call:
     fault: str = ""  # why it could not be read
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Syntax:
-    """`opener` finds where a call is tried, if that takes less than the field's own opening."""
+    """A `field` of one of transformers' response templates.
+
+    `opener` finds where a call is tried, if that takes less than the field's own opening.
+    """
 
     field: dict[str, Any]
     opener: str | None = None
@@ -29,6 +35,13 @@ class Syntax:
     @property
     def has_closer(self) -> bool:
         return self._closer is not None
+
+    @property
+    def has_quotes(self) -> bool:
+        """Without them only the schema tells text from a number."""
+        options = self.field.get("content_args", {})
+        parser = options.get("value_parser", {}).get("name", "text")
+        return self.field.get("content") != "xml-inline" or parser != "text" or "value_parser_by" in options
 
     def start_in(self, text: str) -> int | None:
         found = self._opener.search(text)
@@ -40,29 +53,85 @@ class Syntax:
         return found[-1].end() if found else self.start_in(text) or 0
 
     def calls_in(self, text: str, tools: Sequence[Tool]) -> list[Call]:
-        """One by one, so that a malformed call costs no other."""
-        return [call for piece, closed in self._pieces(text) for call in self._read(piece, closed, tools)]
+        """One by one, so that a malformed call costs no other. Values have the types that they spell."""
+        calls, position = [], 0
+        while opened := self._opener.search(text, position):
+            position, found = self._reading(text, opened, tools)
+            calls += found
+        return calls
 
-    def _pieces(self, text: str) -> Iterator[tuple[str, bool]]:
+    def blanked(self, text: str) -> str:
+        """With spaces in place of each call that can be read."""
         position = 0
         while opened := self._opener.search(text, position):
-            ended = (self._closer or self._opener).search(text, opened.end())
-            position = len(text) if not ended else ended.end() if self._closer else ended.start()
-            yield text[opened.start() : position].rstrip("; \n"), bool(ended) or not self._closer
+            end, calls = self._reading(text, opened, ())
+            position = opened.end() if calls[0].fault else end
+            if not calls[0].fault:
+                text = text[: opened.start()] + " " * (end - opened.start()) + text[end:]
+        return text
 
-    def _read(self, piece: str, closed: bool, tools: Sequence[Tool]) -> list[Call]:
-        spec = {"start_anchor": "\0", "fields": {"tool_calls": self.field}}
+    def _reading(self, text: str, opened: regex.Match[str], tools: Sequence[Tool]) -> tuple[int, list[Call]]:
+        """Where the call ends, and what it says. A lost quote must not swallow the next call."""
+        start, nearest = opened.start(), self._end_after(text, opened.end())
+        whole = self._end_after(text, max(opened.end(), start + self._value_end(text[start:])))
+        calls = self._read(text[start:whole], tools)
+        if calls[0].fault and whole != nearest:
+            return nearest, self._read(text[start:nearest], tools)
+        return whole, calls
+
+    def _end_after(self, text: str, position: int) -> int:
+        ended = (self._closer or self._opener).search(text, position)
+        return len(text) if not ended else ended.end() if self._closer else ended.start()
+
+    def _value_end(self, piece: str) -> int:
+        """Where the brackets that follow the opening are all closed, or 0."""
+        opening, depth = self._opening.match(piece), 0
+        if not opening or not piece[opening.end() :].lstrip().startswith(("{", "[")):
+            return 0
+        for found in regex.finditer(rf"{self._strings}|[][{{}}]", piece, regex.DOTALL, opening.end()):
+            depth += (found[0] in ("{", "[")) - (found[0] in ("}", "]"))
+            if not depth:
+                return found.end()
+        return 0
+
+    def _read(self, piece: str, tools: Sequence[Tool]) -> list[Call]:
         try:
-            if not closed and self.field["content"] != "json":  # JSON shows by itself that it is whole
-                raise ValueError("it is not closed")
-            found = parse_response(piece, spec, prefix="", tools=list(tools)).get("tool_calls")
+            found = self._parsed(piece.rstrip("; \n"), tools)
             return [_call(one) for one in _flat(found)] or [Call("", {}, "it names no function")]
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except _FAULTS as error:
             return [Call("", {}, str(error.__cause__ or error).partition("\n")[0][:200])]
+
+    def _parsed(self, piece: str, tools: Sequence[Tool]) -> Any:
+        field = {key: value for key, value in self.field.items() if key != "close"}
+        if self._closer:
+            field["close_pattern"] = last = rf"(?:{self._closer.pattern})\Z"
+            # JSON shows by itself that it is whole.
+            if field["content"] != "json" and not regex.search(last, piece, regex.DOTALL):
+                raise ValueError("it is not closed")
+        if tag := field.get("content_args", {}).get("tag_pattern"):
+            ends = {
+                piece[one.end("value") : one.end()].strip()
+                for one in regex.finditer(tag, piece, regex.DOTALL)
+            }
+            if any(end and end in regex.sub(tag, "", piece, flags=regex.DOTALL) for end in ends):
+                raise ValueError("a value holds the tag that ends it")
+        spec = {"start_anchor": "\0", "fields": {"tool_calls": field}}
+        return parse_response(piece, spec, prefix="").get("tool_calls")
+
+    @property
+    def _strings(self) -> str:
+        pairs = self.field.get("content_args", {}).get("string_delims", ())
+        own = [f"{regex.escape(first)}.*?{regex.escape(last)}" for first, last in pairs]
+        python = [STRING.replace('"', "'")] * (self.field.get("content") == "python-call-list")
+        return "|".join([*own, *python, STRING])
+
+    @cached_property
+    def _opening(self) -> regex.Pattern[str]:
+        return regex.compile(_pattern(self.field, "open"), regex.DOTALL)
 
     @cached_property
     def _opener(self) -> regex.Pattern[str]:
-        return regex.compile(self.opener or _pattern(self.field, "open"), regex.DOTALL)
+        return regex.compile(self.opener, regex.DOTALL) if self.opener else self._opening
 
     @cached_property
     def _closer(self) -> regex.Pattern[str] | None:
@@ -94,73 +163,3 @@ def _call(parsed: Any) -> Call:
         [function["name"], arguments], allow_nan=False, ensure_ascii=False
     ).encode()  # as a client must
     return Call(function["name"], arguments)
-
-
-def _field(
-    content: str, arguments: str | None = "{content}", name: str = "{name}", **more: Any
-) -> dict[str, Any]:
-    function = {"name": name, "arguments": arguments} if arguments else "{content}"
-    return {
-        "content": content,
-        "repeats": True,
-        "transform": {"type": "function", "function": function},
-        **more,
-    }
-
-
-def _tags(pattern: str) -> dict[str, Any]:
-    return {"tag_pattern": pattern, "value_parser": {"name": "text", "args": {"strip": False}}}
-
-
-_LLAMA_CALL = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"parameters"'
-
-HERMES = Syntax(_field("json", None, open="<tool_call>", close="</tool_call>"))
-SYNTAXES = (
-    HERMES,  # Qwen 2.5 and 3
-    Syntax(  # Qwen 3.5 and Coder, Nemotron
-        _field(
-            "xml-inline",
-            open_pattern=r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-            close="</tool_call>",
-            content_args=_tags(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"),
-        ),
-        opener="<tool_call>",
-    ),
-    Syntax(  # GLM, Laguna
-        _field(
-            "xml-inline",
-            open_pattern=r"<tool_call>\s*(?P<name>[^\s<]+)(?=\s*<)",
-            close="</tool_call>",
-            content_args=_tags(r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
-        ),
-        opener="<tool_call>",
-    ),
-    Syntax(  # Gemma 4
-        _field(
-            "json",
-            open_pattern=r"<\|tool_call>call:(?P<name>[^{]+)(?=\{)",
-            close="<tool_call|>",
-            content_args={"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-        ),
-        opener=r"<\|tool_call>",
-    ),
-    Syntax(  # LFM 2.5
-        _field(
-            "python-call-list",
-            "{arguments}",
-            open="<|tool_call_start|>",
-            close="<|tool_call_end|>",
-            transform_each=True,
-        )
-    ),
-    Syntax(  # Mistral
-        _field("json", open_pattern=r"\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\]\w+)?\[ARGS\]"),
-        opener=r"\[TOOL_CALLS\]",
-    ),
-    Syntax(  # Llama 3.1 and 3.2
-        _field(
-            "json", "{content.parameters}", "{content.name}", open_pattern=r"^(?:<\|python_tag\|>)?\s*(?=\{)"
-        ),
-        opener=rf"(?:<\|python_tag\|>\s*)?{_LLAMA_CALL}",
-    ),
-)

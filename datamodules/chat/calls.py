@@ -1,14 +1,30 @@
 """The form of tool calls, read from the template by writing some and parsing them back."""
 
+import json
+import re
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from datamodules.chat.call_syntax import HERMES, SYNTAXES, Call, Syntax
+from datamodules.chat.call_syntax import Call, Syntax
+from datamodules.chat.call_types import Parameters
 from datamodules.chat.form import ReplyForm
+from datamodules.chat.known_syntaxes import HERMES, SYNTAXES
 from datamodules.chat.replies import THINK_END, THINK_START
-from datamodules.chat.template import ANSWERED, ASKED, ASKED_AGAIN, CLOSE, OPEN, Message, Template, message
+from datamodules.chat.template import (
+    ANSWERED,
+    ASKED,
+    ASKED_AGAIN,
+    BARE,
+    CLOSE,
+    OPEN,
+    Message,
+    Template,
+    message,
+)
 
 _DESCRIBED = f"{OPEN}described{CLOSE}"
 _PROPERTIES = {
@@ -50,13 +66,39 @@ class CallForm:
             self.works and ANSWERED in self._calling(ANSWERED, [_PROBE]).partition(self.spelled([_PROBE]))[0]
         )
         self.allows_several = self.works and len(self.syntax.calls_in(twice, _TOOLS)) == 2
+        if self.works:
+            form.without_calls = self.syntax.blanked
 
     def split(self, answer: str, tools: Sequence[dict[str, Any]]) -> tuple[str, list[Call]]:
         """The text before any call, and the calls."""
         start = self.syntax.start_in(answer)
-        return (
-            (answer, []) if start is None else (answer[:start].rstrip(), self.syntax.calls_in(answer, tools))
-        )
+        if start is None:
+            return answer, []
+        writes_python = not self.syntax.has_quotes and self._writes_python
+        calls = self.syntax.calls_in(answer, tools)
+        return answer[:start].rstrip(), [self._typed(call, tools, writes_python) for call in calls]
+
+    def writable(self, value: Any) -> Any:
+        """An argument. LFM's first templates escape no text, and give a list escapes that nothing reads."""
+        if not (quote := self._careless_quote):
+            return value
+        if isinstance(value, str):
+            return re.sub(rf"[\\{quote}]", r"\\\g<0>", value).replace("\n", "\\n").replace("\r", "\\r")
+        if isinstance(value, list) and re.search(r"\\[xU]", repr(value)):
+            return BARE + json.dumps(value, ensure_ascii=False) + BARE
+        return value
+
+    @cached_property
+    def result_tags(self) -> list[str]:
+        """Those that the template writes around a result, whether or not they are tokens."""
+        talk = [
+            message("user", ASKED),
+            message("assistant", "") | {"tool_calls": [_PROBE]},
+            {"role": "tool", "tool_call_id": _PROBE["id"], "name": "f", "content": ASKED_AGAIN},
+        ]
+        after_call = self._template.render(talk, False, _TOOLS).partition(ASKED)[2]
+        after_call = after_call[self.syntax.end_in(after_call) :]
+        return re.findall(r"<[^<>\s]+>|\[/?[A-Z_]+\]", after_call)
 
     def spelled(self, calls: list[Spoken]) -> str:
         """As the template writes them, and no more."""
@@ -80,6 +122,28 @@ class CallForm:
         fields["reasoning_content"] = {"open": THINK_START, "close": THINK_END}
         anchor = self._form.cue.partition(THINK_START)[0].strip()
         return {"defaults": {"role": "assistant"}, "start_anchor": anchor or "\0", "fields": fields}
+
+    def _typed(self, call: Call, tools: Sequence[dict[str, Any]], writes_python: bool = False) -> Call:
+        parameters = Parameters(call.name, tools)
+        arguments = {
+            key: parameters.from_bare(key, value, writes_python)
+            if isinstance(value, str) and not self.syntax.has_quotes
+            else parameters.from_quoted(key, value)
+            for key, value in call.arguments.items()
+        }
+        return replace(call, arguments=arguments)
+
+    @cached_property
+    def _writes_python(self) -> bool:
+        return "None" in self.spelled([spoken("f", {"text": None}, "c00000000")])
+
+    @cached_property
+    def _careless_quote(self) -> str:
+        """What the template puts around text, if it escapes nothing inside."""
+        if self.syntax.field.get("content") != "python-call-list":
+            return ""
+        found = re.search(r"""(['"])\\\1\)""", self.spelled([spoken("f", {"text": "\\"}, "c00000000")]))
+        return found[1] if found else ""
 
     def _calling(self, text: str, calls: list[Spoken]) -> str:
         talk = [message("user", ASKED), message("assistant", text) | {"tool_calls": calls}]
@@ -115,7 +179,8 @@ class CallForm:
         self._tail = (
             spelled.removeprefix(self.spelled([_PROBE])) if written.count(spelled + self._ending) else ""
         )
-        return syntax.calls_in(spelled, _TOOLS) == [Call("f", _ARGUMENTS)]
+        read = [self._typed(call, _TOOLS) for call in syntax.calls_in(spelled, _TOOLS)]
+        return read == [Call("f", _ARGUMENTS)]
 
     @property
     def _ending(self) -> str:

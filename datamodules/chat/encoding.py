@@ -42,6 +42,11 @@ class Encoding:
         parts = (text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True))
         return [token for part in parts for token in self.continuing(part, literal=True)]
 
+    def unlike(self, tag: str) -> list[int]:
+        """A character at a time. If those are its usual ids, only a backslash can set it apart."""
+        spelt = [token for character in tag for token in self.continuing(character)]
+        return spelt if spelt != self.continuing(tag) else self.continuing(f"{tag[0]}\\{tag[1:]}")
+
     def continuing(self, text: str, literal: bool = False) -> list[int]:
         if self._adds_space and text:
             lead, ids = self._encode(OPEN), self._encode(OPEN + text, literal)

@@ -1,6 +1,7 @@
 """The form of a reply, read from the template, the tokenizer and the generation config."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,7 @@ class ReplyForm:
 
     def __init__(self, template: Template, tokenizer: PreTrainedTokenizerBase) -> None:
         self._template = template
+        self.without_calls: Callable[[str], str] = str  # blanks them out, once their form is known
         self._prompt = template.render([message("user", ASKED)])
         self.cue = self._prompt.partition(ASKED)[2]  # all between a question and its reply
         self.opens_thinking = self.cue.rstrip().endswith(THINK_START)
@@ -80,16 +82,19 @@ class ReplyForm:
         """`text` is all that was sampled but the token that ended the turn."""
         opener, closer, head = self.before_reasoning.strip(), self._closer, self.head.strip()
         reasoning, start = "", 0
-        if (found := text.rfind(closer)) >= 0:
-            exact = text.rfind(self.after_reasoning)
+        is_thinking = self.opens_thinking or text.lstrip().startswith((opener or THINK_START, THINK_START))
+        # A tag in a call's argument ends no reasoning, unless no other does.
+        outside = self.without_calls(text) if closer in text or THINK_END in text else text
+        if (found := (outside if closer in outside or not is_thinking else text).rfind(closer)) >= 0:
+            exact = text.rfind(self.after_reasoning, 0, found + len(self.after_reasoning))
             is_exact = exact >= 0 and exact <= found < exact + len(self.after_reasoning)
             start = exact + len(self.after_reasoning) if is_exact else found + len(closer)
             reasoning = self._without_opener(text[: exact if is_exact else found])
         elif head and closer not in head and text.lstrip().startswith(head):
             start = text.index(head) + len(head)
-        elif self.opens_thinking or text.lstrip().startswith((opener or THINK_START, THINK_START)):
+        elif is_thinking:
             return Parsed(text, len(text), len(text), self._without_opener(text), is_cut=True)
-        if (found := text.rfind(THINK_END, start)) >= 0:  # thinking in a form that is not the template's own
+        if (found := outside.rfind(THINK_END, start)) >= 0:  # thinking in a form that is not the template's
             start = found + len(THINK_END)
         rest = text[start:].removesuffix(self.tail) if self.tail.strip() else text[start:]
         start += len(rest) - len(rest.lstrip())

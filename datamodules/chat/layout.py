@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from datamodules.chat.arranging import alternating, one_call_each
+from datamodules.chat.arranging import alternating, in_call_order, one_call_each
 from datamodules.chat.calls import CallForm, Spoken, spoken
 from datamodules.chat.form import ReplyForm
 from datamodules.chat.replies import THINK_END, THINK_START
@@ -30,6 +30,10 @@ class Layout:
         """Up to the next reply. Each message comes with its sampled ids, if it has any."""
         stand_ins: list[tuple[str, str, str]] = []
         has_tools = bool(tools) or uses_tools(one for one, _ in said)
+        if has_tools:  # only results move, and none of those was sampled
+            replies = iter(reply for one, reply in said if one["role"] != "tool")
+            ordered = in_call_order([one for one, _ in said])
+            said = [(one, None if one["role"] == "tool" else next(replies)) for one in ordered]
         messages = [
             self._sampled(one, reply, marked, stand_ins)
             if reply
@@ -80,8 +84,11 @@ class Layout:
             return message(role, text, reasoning) | ({"tool_calls": calls} if calls else {})
         if role == "system" and not is_first and not self._template.has_later_system_role:
             role = "user"
-        hide = self._splicer.hidden_in if has_tools and role != "system" else self._splicer.as_text
-        written = message(role, hide(given["content"], marked))
+        if has_tools and role != "system":
+            text = self._splicer.as_result(given["content"], marked, self._calls().result_tags)
+        else:
+            text = self._splicer.as_text(given["content"], marked)
+        written = message(role, text)
         for key in ("name", "tool_call_id"):
             if key in given:
                 written[key] = plain_name(given[key])
@@ -91,7 +98,10 @@ class Layout:
         return [
             spoken(
                 plain_name(call["name"]),
-                self._splicer.hidden_in(call["arguments"], marked),
+                {
+                    key: self._calls().writable(value)
+                    for key, value in self._splicer.hidden_in(call["arguments"], marked).items()
+                },
                 plain_name(listed["id"]),
             )
             for call, listed in zip(calls_of(given), given.get("tool_calls", ()), strict=True)

@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import Any
 
-from datamodules.chat.call_syntax import HERMES
+from datamodules.chat.known_syntaxes import HERMES
 from datamodules.chat.prompts import Chat
 from envs.messages import Message, Tool, tidy_messages
 

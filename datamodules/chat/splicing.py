@@ -25,7 +25,7 @@ class Sampled:
     stretches: dict[tuple[int, int], tuple[list[int], int, int]] = field(default_factory=dict)
 
 
-Marked = list[str | Sampled]  # what each of a text's markers stands for
+Marked = list[str | list[int] | Sampled]  # what each of a text's markers stands for
 
 
 class Splicer:
@@ -39,7 +39,9 @@ class Splicer:
         ]
         self.encoding = Encoding(tokenizer, markup + of_calls)
         self._reserved = _any_of(reserved + markup)
-        self._reserved_beside_tools = _any_of(reserved + markup + of_calls)
+        # Muse Spark's puts a space into it, which would change a call's argument.
+        respelt = ["<|"] * ("a<|a" not in template.render([message("user", "a<|a")]))
+        self._reserved_beside_tools = _any_of([*reserved, *markup, *of_calls, *respelt, THINK_END])
 
     def as_text(self, text: str, marked: Marked, is_reply: bool = False) -> str:
         """A special token that is spelt out must not open or close a turn. A reply's think tags are meant."""
@@ -59,12 +61,23 @@ class Splicer:
             return self._reserved_beside_tools.sub(lambda found: mark(found[0], marked), value)
         return value
 
+    def as_result(self, text: str, marked: Marked, tags: list[str]) -> str:
+        """Nor may it have the tokens of the `tags` around a result, where those are ordinary text."""
+        text = self.hidden_in(text, marked)
+        return (
+            _any_of(tags).sub(lambda found: mark(self.encoding.unlike(found[0]), marked), text)
+            if tags
+            else text
+        )
+
     def ids_of(self, text: str, marked: Marked, is_first: bool) -> list[int]:
         pieces, ids = _MARKER.split(text), list[int]()
         for place in range(1, len(pieces), 2):
             before, meant = pieces[place - 1], marked[int(pieces[place])]
             if isinstance(meant, str):
                 spliced = self.encoding.literal(meant)
+            elif isinstance(meant, list):
+                spliced = meant
             else:
                 before, spliced, pieces[place + 1] = self._splice(before, meant, pieces[place + 1])
             ids += self.encoding.layout(before, is_first and place == 1) + spliced
@@ -113,6 +126,6 @@ def _any_of(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
 
 
-def mark(meant: str | Sampled, marked: Marked) -> str:
+def mark(meant: str | list[int] | Sampled, marked: Marked) -> str:
     marked.append(meant)
     return f"{OPEN}{len(marked) - 1}{CLOSE}"

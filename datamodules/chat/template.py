@@ -1,5 +1,6 @@
 """A chat template as a function from messages to text, which gives the same text on any day."""
 
+import re
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
@@ -13,6 +14,7 @@ from envs.messages import REASONING_FIELDS, Message, Tool, uses_tools
 # Private-use characters, which no template treats specially. A marker stands for text that it must not see.
 OPEN, CLOSE = "\U000f0000", "\U000f0001"
 SYSTEM, ASKED, REASONED, ANSWERED, ASKED_AGAIN = (f"{OPEN}{number}{CLOSE}" for number in range(5))
+BARE = f"{OPEN}bare{CLOSE}"  # at both ends of a list that is given as text, and must lose its quotes
 
 
 def message(role: str, content: str, reasoning: str | None = None) -> Message:
@@ -92,7 +94,7 @@ class Template:
             raise UserError(
                 f"The chat template of {self._tokenizer.name_or_path!r} fails: {error}"
             ) from error
-        return str(text)
+        return re.sub(rf"['\"]{BARE}(?=\[)|{BARE}['\"]", "", str(text)) if BARE in text else str(text)
 
     def try_to_render(
         self, messages: Sequence[Message], prompt: bool = True, tools: Sequence[Tool] = ()

@@ -59,6 +59,12 @@ def read_demos(
             any("tool_calls" in one and _answer(one) and not rules.chat.calls.keeps_text for one in replies)
             for replies in weighted
         ],
+        'have a call that this template writes just like another, such as one with 7 for "7"': [
+            any(
+                _reads_otherwise(turn, tools if row.tools is None else row.tools, rules) for turn in one.turns
+            )
+            for one, row in zip(episodes, rows, strict=True)
+        ],
     }
     warn_of_each(episodes, faults)
     return episodes
@@ -120,6 +126,13 @@ def _add_turns(
         episode.add(turn)
         if not calls:  # a message with calls stays the template's to write, wherever it puts their text
             sampled[index] = turn
+
+
+def _reads_otherwise(turn: Turn, tools: Sequence[Tool], rules: Rules) -> bool:
+    if not (tools and turn.tool_calls) or rules.chat.calls.syntax.has_quotes:
+        return False
+    calls = rules.chat.calls.split(rules.chat.parse(turn.reply_ids).answer, tools)[1]
+    return [call.arguments for call in calls] != [call["arguments"] for call in turn.tool_calls]
 
 
 def _is_trained(message: Message) -> bool:

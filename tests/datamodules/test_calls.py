@@ -4,8 +4,6 @@ import json
 import os
 import re
 import warnings
-from datetime import date
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -24,9 +22,8 @@ from datamodules.sampling import Sample
 from envs.messages import Observation, calls_of, tidy_messages, tool_call
 from tests.support.play import make_rules
 from tests.support.runs import slow
-from tests.support.templates import EVERY_TEMPLATE, tokenizer_for
+from tests.support.templates import EVERY_TEMPLATE, TODAY, chat_for
 
-TODAY = date(2031, 2, 3)
 NATIVE = ("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "llama3_2", "gemma4", "glm4moe")
 QUICK = (*NATIVE, "gemma3", "smollm2")
 TYPES = {
@@ -52,17 +49,6 @@ words = st.lists(st.sampled_from(["left", "门", 'a "b"', "x\ny", "7", "{c}"]), 
 )
 arguments = st.fixed_dictionaries({}, optional={"count": st.integers(-5, 500), "text": words})
 calls = st.lists(st.tuples(st.sampled_from(["find", "open_door"]), arguments), min_size=1, max_size=2)
-
-
-@cache
-def chat_for(template, kind="byte-level"):
-    tokenizer = tokenizer_for(template, kind)
-    tags = re.findall(r'</?tool_(?:call|response)>|<\|"\|>', tokenizer.chat_template)
-    tokenizer.add_tokens(sorted(set(tags)))
-    chat = Chat(tokenizer, today=TODAY)
-    with warnings.catch_warnings(action="ignore"):
-        assert chat.calls
-    return chat
 
 
 def rendered(chat, messages, tools, prompt=True):
@@ -116,7 +102,7 @@ def test_a_call_is_parsed_back_and_the_next_prompt_is_the_templates_own(template
     chat = chat_for(template, kind)
     transcript, messages = Transcript(), [{"role": "system", "content": "Be brief."}, USER]
     for pairs, text, result in talk:
-        if template in ("lfm2_2_5", "lfm2_2_5_v2"):  # they write a string with no escapes
+        if template in ("lfm2_2_5", "lfm2_2_5_v2"):  # they write a string with no escapes, and we add them
             pairs = json.loads(json.dumps(pairs).replace("\\n", " "))
         if template.startswith("nemotron"):  # it drops a line before earlier text, where we keep the ids
             text = ""

@@ -2,14 +2,18 @@
 
 import copy
 import re
+import warnings
+from datetime import date
 from functools import cache
 from importlib.metadata import distribution
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from datamodules.chat import Chat
 from tests.support.models import WORDS, tiny_tokenizer
 
+TODAY = date(2031, 2, 3)
 FOLDER = distribution("trl").locate_file("trl/chat_templates")
 EVERY_TEMPLATE = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 LLAMA_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
@@ -64,3 +68,14 @@ def tokenizer_for(template, kind):
     )
     tokenizer.add_tokens(["<think>", "</think>"])
     return tokenizer
+
+
+@cache
+def chat_for(template, kind="byte-level"):
+    tokenizer = tokenizer_for(template, kind)
+    tags = re.findall(r'</?tool_(?:call|response)>|<\|"\|>', tokenizer.chat_template)
+    tokenizer.add_tokens(sorted(set(tags)))
+    chat = Chat(tokenizer, today=TODAY)
+    with warnings.catch_warnings(action="ignore"):
+        assert chat.calls
+    return chat
