@@ -27,7 +27,7 @@ class Tasks(Env):
         reward: The import path of `score(task, messages)`. It returns a number, or a dict with `reward`.
             With `data.judge` it may be left out.
         prompt: The column that opens an episode: text, or a list of messages. The model sees no other.
-        tools: Import paths of functions and classes; and MCP servers, as `{command, args}` or `{url}`.
+        tools: Import paths of functions and classes; and MCP servers: `{command, args}` or `{url, headers}`.
         val: Validation tasks. Without them a tenth of `train` is set aside.
         test: Test tasks. Without them or `val`, another tenth is.
         system_prompt: Opens each episode whose prompt has no system message.

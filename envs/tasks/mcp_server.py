@@ -1,9 +1,10 @@
 """An MCP server's tools, through the official client. Each episode gets a connection of its own."""
 
 import asyncio
+import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,11 @@ from envs.awaiting import awaited, begin
 from envs.errors import EnvFault, Outage, UserError
 from envs.extras import import_extra
 from envs.messages import Tool
+from envs.tasks.results import mcp_text
+from envs.tasks.signatures import BadArguments
 
 SECONDS_TO_CONNECT = 60
-
-
-class BadArguments(Exception):
-    """A call's arguments do not fit its tool."""
+SECONDS_TO_READ = 300  # as in the official client
 
 
 class ToolError(Exception):
@@ -28,15 +28,25 @@ class ServerLost(EnvFault):
 
 
 class MCPServer:
-    """`{command, args, env, cwd}` starts one, `{url}` reaches one, and an `mcp` server object runs here."""
+    """`{command, args, env, cwd}` starts one, `{url, headers}` reaches one, and a server object runs here."""
 
     def __init__(self, server: Any) -> None:
         if isinstance(server, Mapping) and not (
-            server.keys() == {"url"} or {"command"} == server.keys() - {"args", "env", "cwd"}
+            {"url"} == server.keys() - {"headers"} or {"command"} == server.keys() - {"args", "env", "cwd"}
         ):
             raise UserError(
-                f"`tools`: an MCP server is {{url}}, or {{command}} with any args, env and cwd, "
-                f"not {list(server)}."
+                f"`tools`: an MCP server is {{url}} with any headers, or {{command}} with any args, env and "
+                f"cwd, not {list(server)}."
+            )
+        headers = server.get("headers", {}) if isinstance(server, Mapping) else {}
+        if not isinstance(headers, Mapping) or not all(
+            isinstance(value, str)
+            and re.fullmatch(r"[\w-]+:[!-~]([ -~]*[!-~])?", f"{name}:{value}", re.ASCII)
+            for name, value in headers.items()
+        ):
+            raise UserError(
+                "`tools`: an MCP server's headers must be a mapping from names to text, each one line of "
+                "ASCII with no space around it. Put a number in quotes."
             )
         import_extra("mcp", "mcp")
         self._server = server
@@ -59,16 +69,16 @@ class MCPServer:
 
     def _connect(self, closing: ExitStack) -> Any:
         mcp, server = import_extra("mcp", "mcp"), self._server
-        if isinstance(server, Mapping):
-            server = server.get("url") or mcp.StdioServerParameters(**server)
+        statuses: list[int] = []
         connected: Future[Any] = Future()
         done: Future[None] = Future()
 
         async def hold() -> None:
             """The client must be entered and left in one task."""
             try:
-                async with mcp.Client(server) as client:
-                    connected.set_result(client)
+                async with AsyncExitStack() as stack:
+                    transport = await _transport(server, stack, statuses)
+                    connected.set_result(await stack.enter_async_context(mcp.Client(transport)))
                     await asyncio.wrap_future(done)
             except Exception as error:
                 if not connected.done():
@@ -88,10 +98,33 @@ class MCPServer:
             cause: BaseException = error
             while isinstance(cause, BaseExceptionGroup):
                 cause = cause.exceptions[0]
-            name = (
-                self._server.get("url") or self._server["command"] if server is not self._server else server
-            )
+            name = server.get("url") or server.get("command") if isinstance(server, Mapping) else server
+            if refused := {401, 403}.intersection(statuses):
+                raise Outage(
+                    f"The MCP server {name} answers HTTP {min(refused)}. Check its headers."
+                ) from error
             raise Outage(f"The MCP server {name} does not answer: {cause!r}") from error
+
+
+async def _transport(server: Any, stack: AsyncExitStack, statuses: list[int]) -> Any:
+    """`statuses` gets those of HTTP, which the client's own errors leave out."""
+
+    async def note(response: Any) -> None:
+        statuses[:] = [response.status_code]
+
+    if not isinstance(server, Mapping):
+        return server
+    if "command" in server:
+        return import_extra("mcp", "mcp").StdioServerParameters(**server)
+    httpx = import_extra("httpx2", "mcp")
+    http = httpx.AsyncClient(
+        headers=server.get("headers"),
+        timeout=httpx.Timeout(SECONDS_TO_CONNECT, read=SECONDS_TO_READ),
+        follow_redirects=not server.get("headers"),  # or another host could get them
+        event_hooks={"response": [note]},
+    )
+    connect = import_extra("mcp.client.streamable_http", "mcp").streamable_http_client
+    return connect(server["url"], http_client=await stack.enter_async_context(http))
 
 
 async def _listed(client: Any) -> list[Any]:
@@ -123,7 +156,7 @@ async def _call(client: Any, tool: Any, arguments: dict[str, Any]) -> str:
         if await _answers(client):  # so it has refused only this call
             raise
         raise ServerLost(f"The MCP server was lost in a call to {tool.name}: {error!r}") from error
-    text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content)
+    text = mcp_text([part.model_dump(mode="json") for part in result.content], result.structured_content)
     if result.is_error:
         raise ToolError(text)
     return text

@@ -1,20 +1,20 @@
 """Functions, classes and MCP servers as tools. What the policy gets wrong in a call becomes its result."""
 
 import inspect
-import json
-import typing
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
 
 from envs.awaiting import awaited
 from envs.errors import UserError, outage_in
 from envs.hosting.memo import once
 from envs.messages import Message, Reply, Tool, calls_of
 from envs.tasks.functions import Overdue, deadline, resolved
-from envs.tasks.mcp_server import BadArguments, MCPServer, ServerLost
+from envs.tasks.mcp_server import MCPServer, ServerLost
+from envs.tasks.results import as_text
+from envs.tasks.signatures import BadArguments, Signature
 
 # Counted for each episode.
 CALLS, MALFORMED, UNKNOWN, BAD_ARGUMENTS, RAISED, OVERDUE, CUT = COUNTS = tuple(
@@ -24,6 +24,7 @@ CALLS, MALFORMED, UNKNOWN, BAD_ARGUMENTS, RAISED, OVERDUE, CUT = COUNTS = tuple(
 Call = Callable[[dict[str, Any]], Any]
 
 
+@runtime_checkable
 class Provider(Protocol):
     def schemas(self) -> list[Tool]: ...
 
@@ -76,7 +77,7 @@ class Toolbox:
             )
         try:
             with deadline(self._timeout):
-                return _as_text(awaited(self._calls[name](arguments)))
+                return as_text(awaited(self._calls[name](arguments)))
         except BadArguments as error:
             return self._error(BAD_ARGUMENTS, f"Wrong arguments for {name}: {error}")
         except Overdue:
@@ -97,19 +98,23 @@ class Toolbox:
 
 class _Function:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        self._function, self._signature = function, Signature(function)
 
     def schemas(self) -> list[Tool]:
-        return [_schema(self._function)]
+        return [self._signature.schema()]
 
     def open(self, task: dict[str, Any], closing: ExitStack) -> dict[str, Call]:
-        return {self._function.__name__: partial(_checked_call, self._function)}
+        return {self._function.__name__: partial(self._signature.call, self._function)}
 
 
 class _Class:
     def __init__(self, kind: type) -> None:
         self._kind = kind
-        self._names = [name for name, _ in inspect.getmembers(kind, inspect.isroutine) if name[0] != "_"]
+        self._signatures = {
+            name: Signature(method, not (inspect.ismethod(method) or _is_static(kind, name)))
+            for name, method in inspect.getmembers(kind, inspect.isroutine)
+            if name[0] != "_"
+        }
         self._takes_task = bool(inspect.signature(kind).parameters)
         try:
             inspect.signature(kind).bind(*[{}] * self._takes_task)
@@ -117,11 +122,11 @@ class _Class:
             raise UserError(
                 f"The tool class {kind.__name__} must take the task and no more: {error}"
             ) from error
-        if not self._names:
+        if not self._signatures:
             raise UserError(f"The tool class {kind.__name__} has no public method.")
 
     def schemas(self) -> list[Tool]:
-        return [_schema(getattr(self._kind, name)) for name in self._names]
+        return [signature.schema() for signature in self._signatures.values()]
 
     def open(self, task: dict[str, Any], closing: ExitStack) -> dict[str, Call]:
         instance = self._kind(task) if self._takes_task else self._kind()
@@ -130,11 +135,17 @@ class _Class:
             closing.callback(lambda: awaited(instance.__aexit__(None, None, None)))
         elif hasattr(instance, "__exit__"):
             closing.enter_context(instance)
-        return {name: partial(_checked_call, getattr(instance, name)) for name in self._names}
+        return {name: partial(own.call, getattr(instance, name)) for name, own in self._signatures.items()}
+
+
+def _is_static(kind: type, name: str) -> bool:
+    return isinstance(inspect.getattr_static(kind, name), staticmethod)
 
 
 def _provider(given: Any) -> Provider:
     tool = resolved(given, "tools")
+    if isinstance(tool, Provider) and not isinstance(tool, type):
+        return tool
     if isinstance(tool, Mapping) or type(tool).__module__.startswith("mcp."):
         return MCPServer(tool)
     if isinstance(tool, type):
@@ -142,53 +153,3 @@ def _provider(given: Any) -> Provider:
     if inspect.isroutine(tool):
         return _Function(tool)
     raise UserError(f"`tools`: {given} is no function, no class and no MCP server.")
-
-
-def _schema(function: Callable[..., Any]) -> Tool:
-    from transformers.utils import get_json_schema  # it imports torch, so only a first worker calls it
-
-    try:
-        return get_json_schema(function)
-    except Exception as error:  # it has classes of its own, and a type hint may raise anything
-        raise UserError(
-            f"The tool {function.__qualname__} needs a type hint for each argument, and a docstring that "
-            f"describes each under `Args:`. A method that is no tool must start with _. {error}"
-        ) from error
-
-
-def _checked_call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    from pydantic import ValidationError
-
-    try:
-        inspect.signature(function).bind(**arguments)
-    except TypeError as error:
-        raise BadArguments(str(error)) from error
-    checks, checked = _type_checks(getattr(function, "__func__", function)), dict(arguments)
-    for name in (name for name in arguments if name in checks):
-        try:
-            checked[name] = checks[name](arguments[name])
-        except ValidationError as error:
-            raise BadArguments(f"{name}: {error.errors()[0]['msg']}") from error
-    return function(**checked)
-
-
-@cache
-def _type_checks(function: Callable[..., Any]) -> dict[str, Callable[[Any], Any]]:
-    from pydantic import TypeAdapter
-
-    hints = typing.get_type_hints(function, include_extras=True)
-    parameters = inspect.signature(function).parameters
-    return {
-        name: TypeAdapter(hint | None if parameters[name].default is None else hint).validate_python
-        for name, hint in hints.items()
-        if name in parameters and name != "self"
-    }
-
-
-def _as_text(result: Any) -> str:
-    if isinstance(result, dict | list | tuple | bool | None):
-        try:
-            return json.dumps(result, ensure_ascii=False, default=str)
-        except (TypeError, ValueError):  # such as a key that JSON cannot have
-            pass
-    return str(result)

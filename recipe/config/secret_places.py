@@ -19,6 +19,7 @@ _OF_ACCESS |= {"license", "licence", "subscription", "service", "bot", "hf", "hu
 _TABLES = {"env", "environ", "environment", "variables", "vars", "headers", "cookies", "auth", "credentials"}
 _COMMANDS = {"args", "command", "cmd", "argv", "dsn", "connection", "conninfo", "header", "headers"}
 _FOR_THE_MODEL = {"prompt", "prompts", "template", "instructions", "rubric", "strings", "tag"}
+_USUAL_HEADERS = {"accept", "accept-encoding", "accept-language", "content-type", "user-agent"}
 _PLACEHOLDERS = {"", "unused", "empty", "none", "null", "dummy", "test", "testing", "true", "false"}
 
 _FILE = re.compile(r"(~|\.{0,2})/[\w./ -]*\.\w+")
@@ -63,6 +64,12 @@ def is_private(place: Place, name: str, value: str) -> bool:
     """Of a variable's value. In a server's `env` or headers, anything but a path or a word may be a key."""
     may_be = _in_table(place) and not _PATH.match(value) and not value.isalpha()
     return may_be or holds_a_secret(place) or is_secret_name(name) or looks_like_a_key(value)
+
+
+def is_only_a_word(place: Place, text: str) -> bool:
+    """A header such as `X-Tools: issues` is not stored, but the word may stand in any episode."""
+    is_plain = text.isalpha() and not (holds_a_secret(place) or looks_like_a_key(text))
+    return is_plain and _is_a_servers_header(place)
 
 
 def is_prose(place: Place, text: str) -> bool:
@@ -111,8 +118,15 @@ def _candidates(place: Place, text: str) -> Iterator[Span]:
             yield Span(url.start(1) + part.start(), url.start(1) + part.end(), False)
     last = words_of(place.keys[-1])[-1]
     may_be_one = _in_table(place) or (last in _AMBIGUOUS and re.search(r"\d", text) and "<" not in text)
-    if (last == "secret" and not text.isalpha()) or (may_be_one and not inner and looks_like_a_key(text)):
+    looks_so = (last == "secret" and not text.isalpha()) or (
+        may_be_one and not inner and looks_like_a_key(text)
+    )
+    if looks_so or _is_a_servers_header(place):
         yield Span(0, len(text), False)
+
+
+def _is_a_servers_header(place: Place) -> bool:
+    return place.keys[-3:-1] == ["tools", "headers"] and place.keys[-1].lower() not in _USUAL_HEADERS
 
 
 def _in_table(place: Place) -> bool:

@@ -7,7 +7,14 @@ from typing import Any
 from envs.errors import UserError
 from recipe.config.options_tree import Place, leaves, mapped
 from recipe.config.scrubbing import never_show
-from recipe.config.secret_places import holds_a_secret, is_private, is_prose, is_secret_name, secrets_in
+from recipe.config.secret_places import (
+    holds_a_secret,
+    is_only_a_word,
+    is_private,
+    is_prose,
+    is_secret_name,
+    secrets_in,
+)
 
 _REFERENCE = re.compile(r"(\$?)\$\{([A-Za-z_]\w*)\}")
 _OURS = "RECIPE_"
@@ -25,7 +32,8 @@ def concealed(options: Any, taken: dict[str, str] | None = None) -> Any:
         spans = secrets_in(place, text) if isinstance(text, str) else []
         for number, (start, end, _) in reversed(list(enumerate(spans, 1))):
             name = _OURS + re.sub(r"[^A-Z0-9]", "_", place.name.upper()) + f"_{number}" * (number > 1)
-            never_show(text[start:end], name)
+            if not is_only_a_word(place, text):
+                never_show(text[start:end], name)
             if taken is not None:
                 taken[name] = text[start:end]
             text = f"{text[:start]}${{{name}}}{text[end:]}"
@@ -52,7 +60,8 @@ def expanded(options: Any) -> Any:
             return value
 
         whole = _REFERENCE.sub(value_of, text) if isinstance(text, str) else text
-        for start, end, _ in secrets_in(place, whole) if isinstance(text, str) and whole != text else ():
+        is_hidden = isinstance(text, str) and whole != text and not is_only_a_word(place, whole)
+        for start, end, _ in secrets_in(place, whole) if is_hidden else ():
             never_show(whole[start:end], _REFERENCE.findall(text)[-1][1], unless_known=True)
         return whole
 

@@ -106,6 +106,11 @@ def server(**fields):
         server(args=["-c", f"server --password {KEY} --quiet"]),
         env(tools=[{"url": f"https://shop.example/mcp?user=me&apiKey={KEY}"}]),
         env(tools=[{"url": f"https://shop.example/s/{KEY}{KEY}/mcp"}]),
+        env(
+            tools=[
+                {"url": "https://shop.example/mcp", "headers": {"X-Shop": "zqmark-x", "Cookie": f"a={KEY}"}}
+            ]
+        ),
         env(url=f"https://{KEY}@shop.example"),
         env(headers={"X-Api-Key": KEY, "Authorization": f"Bearer {OTHER}"}),
         env(api_key=KEY, token=KEY, password=f"{KEY} and more", hf_token=KEY, api_keys=[KEY, OTHER]),
@@ -141,6 +146,15 @@ def test_a_typed_secret_becomes_a_reference_that_gives_it_back(config, monkeypat
 )
 def test_settings_and_prompts_stay_as_they_are(config):
     assert concealed(config) == config == expanded(config)
+
+
+def test_a_header_that_is_a_word_is_not_stored_and_stays_in_episodes(monkeypatch):
+    taken = {}
+    stored = concealed(env(tools=[{"headers": {"X-Tools": "issues", "Accept": "text/plain"}}]), taken)
+    assert taken == {"RECIPE_DATA_ENV_TOOLS_0_HEADERS_X_TOOLS": "issues"}
+    monkeypatch.setenv(*taken.popitem())
+    assert "issues" in str(expanded(stored)) and "issues" not in str(stored)
+    assert scrubbing.scrubbed("Two issues.") == "Two issues."
 
 
 def test_a_variable_in_a_servers_env_is_scrubbed_from_texts_and_from_no_number(monkeypatch):
