@@ -9,6 +9,7 @@ from typing import Any
 from envs.base import Env, Info, StepResult, split_of
 from envs.checking import as_number, checked_flag, checked_step
 from envs.errors import UserError
+from envs.messages import Observation
 
 # Below 2**31, which any library accepts. In blocks, since some generators retry with the next seed.
 SEEDS = {"val": range(2**28), "test": range(2**28, 2**29), "train": range(2**29, 2**31)}
@@ -29,12 +30,14 @@ class Adapter(Env):
         self._return: float | None = None
 
     @abstractmethod
-    def _reset(self, seed: int) -> tuple[str, Info]: ...
+    def _reset(self, seed: int) -> tuple[str | Observation, Info]: ...
 
     @abstractmethod
-    def _step(self, action: str) -> tuple[str, Any, bool, bool, Info]: ...
+    def _step(self, action: str) -> tuple[str | Observation, Any, bool, bool, Info]: ...
 
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
+    def reset(
+        self, *, seed: int | None = None, options: Info | None = None
+    ) -> tuple[str | Observation, Info]:
         seeds = SEEDS[split_of(options)]
         seed = random.SystemRandom().getrandbits(63) if seed is None else operator.index(seed)
         seed = seeds[seed % len(seeds)]

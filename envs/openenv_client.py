@@ -46,13 +46,17 @@ class Client:
         self._socket: Any = None
         self._closing = ExitStack()
 
-    def schema(self) -> tuple[Message, Message]:
-        """The JSON schemas of an action and of an observation."""
+    def schema(self) -> tuple[Message, Message, Message]:
+        """The JSON schemas of an action, of a reset's observation and of a step's."""
         try:
             with urlopen(f"{self.url}/schema", timeout=self._timeout) as response:
                 schemas = json.load(response)
-            return schemas["action"], schemas["observation"]
-        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+            return (
+                schemas["action"],
+                schemas.get("reset_observation") or schemas["observation"],
+                schemas["observation"],
+            )
+        except (OSError, HTTPException, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
                 f"No OpenEnv server answers at {self.url}: GET /schema gave {type(error).__name__}: {error}. "
                 "Start the server first, and check the url."
@@ -83,6 +87,9 @@ class Client:
         if self._socket is None:
             raise ConnectionError(f"The session at {self.url} is closed; reset() opens a new one.")
         return self._ask("step", action)
+
+    def mcp(self, method: str) -> Message:
+        return self._ask("mcp", {"jsonrpc": "2.0", "id": 1, "method": method})
 
     def close(self) -> None:
         """The server hangs up once the session is free, so a new client can have it at once."""
@@ -123,7 +130,7 @@ class Client:
         if failure.code not in ("VALIDATION_ERROR", "EXECUTION_ERROR"):
             self.close()
         if failure.code in ("INVALID_JSON", "UNKNOWN_TYPE"):
-            raise UserError(f"{failure}. Check that it runs a current openenv-core.")
+            raise UserError(f"{failure}. Check that it runs a current openenv.")
         raise failure
 
     def _drop(self) -> None:

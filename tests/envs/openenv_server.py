@@ -8,7 +8,10 @@ from typing import Literal
 
 import uvicorn
 from fastapi import FastAPI
+from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+from openenv.core.env_server.mcp_environment import MCPEnvironment
+from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 from pydantic import Field, field_validator
 
 
@@ -84,6 +87,52 @@ class Post(Environment):
         )
 
 
+class Riddle(Observation):
+    question: str
+
+
+class Shop(MCPEnvironment):
+    """Each step costs 0.25, and `answer` ends the episode."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def __init__(self):
+        server = FastMCP("shop")
+
+        @server.tool
+        def price(name: str) -> dict:
+            """Find a price."""
+            return {"price": {"pear": self.cost}[name]}
+
+        @server.tool
+        def answer(price: int) -> str:
+            """Give the answer."""
+            self.answer = price
+            return "Noted."
+
+        super().__init__(server)
+
+    def reset(self, seed=None, episode_id=None, opening="field"):
+        self.cost, self.answer, text = seed % 9, None, "What does a pear cost?"
+        metadata = {"metadata": {"question": text, "answer": str(self.cost)}, "none": {}}
+        return Riddle(question=text) if opening == "field" else Observation(metadata=metadata[opening])
+
+    async def step_async(self, action, timeout_s=None):
+        if getattr(action, "arguments", {}).get("name") == "/raise":
+            raise RuntimeError("the till broke")
+        observation = await super().step_async(action)
+        observation.done, observation.reward = self.answer is not None, (self.answer == self.cost) * 2 - 0.25
+        return observation
+
+    def _step_impl(self, action, timeout_s=None):
+        raise TypeError(action)
+
+
+class OwnCall(CallToolAction):
+    pass
+
+
 def broken():
     raise RuntimeError("no licence")
 
@@ -93,5 +142,7 @@ if __name__ == "__main__":
     app.mount("/doors", create_fastapi_app(Doors, Move, Sign, max_concurrent_envs=16))
     app.mount("/single", create_fastapi_app(Doors, Move, Sign))
     app.mount("/post", create_fastapi_app(Post, Letter, Receipt))
+    for path, action in {"/shop": CallToolAction, "/bare": Action, "/own": OwnCall}.items():
+        app.mount(path, create_fastapi_app(Shop, action, CallToolObservation, max_concurrent_envs=16))
     app.mount("/broken", create_fastapi_app(broken, Move, Sign))
     uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([socket.socket(fileno=int(sys.argv[1]))])

@@ -14,11 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envs import Remote, UserError
+from envs.errors import EnvFault
+from envs.messages import Reply, tool_call
 from envs.openenv_client import ServerError, base_url
 from tests.support.conformance import Conformance, run
 from tests.support.runs import small_run
 
-pytestmark = pytest.mark.skipif(not find_spec("openenv"), reason="needs openenv-core, to start a server")
+pytestmark = pytest.mark.skipif(not find_spec("openenv"), reason="needs OpenEnv, to start a server")
 
 NO_TELEMETRY = {
     "GRADIO_ANALYTICS_ENABLED": "False",
@@ -27,6 +29,8 @@ NO_TELEMETRY = {
     "FASTMCP_CHECK_FOR_UPDATES": "off",
     "OTEL_SDK_DISABLED": "true",
 }
+# The package `openenv` cannot be installed beside mcp 2. This names the Python of a venv that has it.
+SERVER_PYTHON = os.environ.get("RECIPE_TEST_OPENENV")
 POST = {"action_args": {"to": "Ada"}, "observation_fields": ["text", "error", "words"]}
 
 
@@ -34,7 +38,11 @@ POST = {"action_args": {"to": "Ada"}, "observation_fields": ["text", "error", "w
 def server():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        command = [sys.executable, Path(__file__).with_name("openenv_server.py"), str(listener.fileno())]
+        command = [
+            SERVER_PYTHON or sys.executable,
+            Path(__file__).with_name("openenv_server.py"),
+            str(listener.fileno()),
+        ]
         process = subprocess.Popen(command, pass_fds=[listener.fileno()], env=os.environ | NO_TELEMETRY)
     try:
         urlopen(f"{url}/doors/health", timeout=600).close()  # queues until the server has started
@@ -53,8 +61,8 @@ def remote(server):
 class Reader(Remote):
     """Remembers the last sign, which is all that an expert needs."""
 
-    def _text(self, fields):
-        self.sign = super()._text(fields)
+    def _text(self, fields, names):
+        self.sign = super()._text(fields, names)
         return self.sign
 
     def expert(self):
@@ -131,6 +139,67 @@ def test_named_fields_constants_and_the_servers_flag(remote):
     assert env.step("dear Zoë") == ('sent to Ada\n["dear", "Zoë"]', 0.0, True, False, {"success": True})
 
 
+def calling(*calls):
+    listed = [tool_call(name, arguments, f"c{place}") for place, (name, arguments) in enumerate(calls)]
+    return Reply("", {"role": "assistant", "content": "", "tool_calls": listed})
+
+
+@pytest.mark.parametrize("path", ["shop", "bare", "own"])
+def test_an_environment_of_tools_takes_each_call_as_a_step(remote, path):
+    env = remote(path)
+    opening, _ = env.reset(seed=4, options={"split": "val"})
+    assert opening.messages == [{"role": "user", "content": "What does a pear cost?"}]
+    assert {one["function"]["name"]: one["function"]["parameters"]["required"] for one in opening.tools} == {
+        "price": ["name"],
+        "answer": ["price"],
+    }
+    calls = ("price", {"name": "pear"}), ("price", {"name": "fig"}), ("price", {}), ("steal", {})
+    observation, reward, *ended, info = env.step(calling(*calls))
+    found, failed, *_ = (one["content"] for one in observation.messages[2:])
+    assert json.loads(found) == {"price": 4} and failed.startswith("Error: ") and "fig" in failed
+    assert (reward, ended) == (pytest.approx(-0.85), [False, False])
+    assert [info["metrics"][f"tool_{kind}"] for kind in ("exceptions", "bad_arguments", "unknown")] == [1] * 3
+    _, reward, *ended, _ = env.step(calling(("answer", {"price": 4}), ("answer", {"price": 5})))
+    assert (reward, ended) == (1.75, [True, False])
+
+
+def test_with_tools_an_answer_in_words_ends_the_episode_and_the_servers_fault_is_no_result(remote):
+    env = remote("shop")
+    env.reset(seed=0)
+    assert env.step("Four.")[1:4] == (0.0, True, False)
+    env.reset(seed=0)
+    with pytest.raises(EnvFault, match="the till broke"):
+        env.step(calling(("price", {"name": "/raise"})))
+
+
+def test_an_environment_of_tools_with_no_task_needs_a_system_prompt(remote):
+    with pytest.raises(UserError, match=r"no task\. Set Remote's system_prompt"):
+        remote("shop", reset_args={"opening": "none"})
+    assert str(remote("shop", reset_args={"opening": "none"}, system_prompt="Shop.").reset(seed=0)[0]) == ""
+
+
+@pytest.mark.skipif(
+    not SERVER_PYTHON, reason="RECIPE_TEST_OPENENV is unset, and openenv-core sends no metadata"
+)
+def test_metadata_opens_an_episode_only_by_name_if_it_might_hold_the_answer(remote):
+    with pytest.raises(UserError, match=r"Set Remote's observation_fields.*metadata\.answer"):
+        remote("shop", reset_args={"opening": "metadata"})
+    env = remote("shop", reset_args={"opening": "metadata"}, observation_fields=["metadata.question"])
+    assert str(env.reset(seed=0)[0]) == "What does a pear cost?"
+
+
+@pytest.mark.guard
+def test_an_environment_of_tools_trains_through_fit(server, tiny_model, tmp_path):
+    said = calling(("price", {"name": "pear"})).message
+    demos = tmp_path / "demos.jsonl"
+    demos.write_text(json.dumps({"messages": [{"role": "user", "content": "A pear?"}, said]}))
+    options = {"phases.sft_epochs": 1, "data.demos": str(demos), "data.max_context_tokens": 1500}
+    options |= {"data.episodes_per_epoch": 2, "data.group_size": 2, "trainer.max_epochs": 3}
+    fit = small_run(tiny_model, tmp_path, fit_options(f"{server}/shop", **options))
+    played = [(one["end"], one["turns"][0]["observation"]) for one in fit.episodes("train-0002")]
+    assert played == [("terminated", "What does a pear cost?")] * 2
+
+
 def test_a_reply_that_the_server_rejects_costs_a_turn(remote):
     env = remote("doors", invalid_penalty=0.5)
     opening = env.reset(seed=0)[0]
@@ -170,7 +239,7 @@ def test_a_server_that_does_not_understand_stops_the_run(remote, monkeypatch, se
     env.reset(seed=0)
     send = env._client._socket.send
     monkeypatch.setattr(env._client._socket, "send", lambda _: send(sent))
-    with pytest.raises(UserError, match=f"{code}.*current openenv-core"):
+    with pytest.raises(UserError, match=f"{code}.*current openenv"):
         env.step("left")
 
 
