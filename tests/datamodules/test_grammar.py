@@ -4,6 +4,7 @@ import json
 import random
 import zlib
 
+import jsonschema
 import numpy as np
 import pytest
 import regex
@@ -13,7 +14,7 @@ from datamodules.grammar.matching import Matcher, Unenforceable
 from datamodules.playing.dialects import Dialect
 from datamodules.playing.exchange import Exchange
 from datamodules.sampling import Sample
-from envs.messages import Observation, tool_call
+from envs.messages import Observation, calls_of, tool_call
 from tests.datamodules.test_calls import USER, chat_for
 from tests.support.play import make_rules
 from tests.support.runs import slow
@@ -69,6 +70,50 @@ def accepts(exchange, ids):
             return False
         matcher.add(token)
     return ids[-1] in allowed(matcher)
+
+
+def wandered(chat, exchange, seed):
+    """The message of a model that is drawn to markup, and now and then types out a way to end a value."""
+    rng, matcher, ids, plan = random.Random(seed), Matcher(exchange.constraint), [], []
+    markup = {*chat.tokenizer.added_tokens_decoder, *chat.literal('"'), *chat.literal("'")}
+    tags = regex.findall(r"\n?<[^<>]+>", chat.calls.spelled([{"id": "c00000000", "function": CALL}]))
+    tags += [chat.form.after_reasoning, "</think>"]
+    while not ids or ids[-1] not in chat.stop_token_ids:
+        choices = allowed(matcher).tolist()
+        if len(choices) > 200 and not plan and rng.random() < 0.3:
+            plan = chat._encoding.continuing(rng.choice(tags))
+        plan = plan if plan and plan[0] in choices else []
+        liked = [one for one in choices if one in markup] if rng.random() < 0.5 else []
+        ids.append(plan.pop(0) if plan else rng.choice(liked or choices))
+        assert len(ids) < 5000
+        if ids[-1] not in chat.stop_token_ids:
+            matcher.add(ids[-1])
+    return exchange.answer(Sample(ids, []))[1].message
+
+
+CALL = {"name": "f", "arguments": {"a": "b"}}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_whatever_is_drawn_fits_the_schema_or_is_a_call_that_fits_its_tool(template):
+    chat, called = chat_for(template), set()
+    requests = [
+        {"schema": SCHEMA},
+        {"schema": SCHEMA, "tools": TOOLS},
+        {"tools": TOOLS},
+        {"tools": TOOLS, "tool_choice": "required"},
+        {"tools": TOOLS, "tool_choice": "required", "tool_name": "find", "parallel_calls": False},
+    ]
+    for seed, request in enumerate(4 * requests):
+        message = wandered(chat, asked(chat, **request), seed)
+        for call in (calls := calls_of(message)):
+            called.add(call["name"])
+            jsonschema.validate(call["arguments"], SCHEMAS[call["name"]])
+        if "schema" in request and not calls:
+            jsonschema.validate(json.loads(message["content"]), SCHEMA)
+        assert calls or "tool_choice" not in request
+        assert [call["name"] for call in calls] == ["find"] or "tool_name" not in request
+    assert "find" in called
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
