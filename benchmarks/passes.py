@@ -14,6 +14,7 @@ import torch
 from jsonargparse import auto_cli
 from lightning.pytorch import Trainer
 
+from benchmarks.card_hours import RECIPE, SHAPE, duration
 from benchmarks.shapes import config_of, tokenizer_for_workloads
 from benchmarks.speed.limits import distinct_tokens
 from benchmarks.workloads import FixedLengthSampler
@@ -31,8 +32,7 @@ from recipe.api import quieten_libraries
 from recipe.config.arguments import read_config
 from recipe.config.given import Given
 
-RECIPE = Path(__file__).parents[1] / "configs" / "webshop.yaml"
-SHAPE, NARROWING = "qwen3-1.7b-shape", 64
+NARROWING = 64
 EPISODES = 16  # a quarter of the config's, in as many minibatches
 FREE_GIB = 8.0  # what a 12 GB card has beside the weights
 
@@ -147,6 +147,7 @@ def main(catalogue: str = "small", free_gib: float = FREE_GIB, options: tuple[st
     print(text_table([[name, f"{share:.2f}"] for name, share in passes.items()]))
     total, distinct = sum(passes.values()), distinct_tokens(counted.episodes, POLICY)
     print(f"{total:.2f} forward passes a token, and {total * tokens / distinct:.2f} a distinct token")
+    print("On an RTX 3060:", duration(passes["rollout, policy"], passes["update, policy"], total))
 
 
 if __name__ == "__main__":
