@@ -31,6 +31,15 @@ COMPARED = {
         "data.minibatch_size": 6,
     },
     "dagger": {"data.env": "tests.support.envs.Walk", "phases.dagger_epochs": 2, "trainer.max_epochs": 3},
+    # With no first validation, the reference has to play.
+    "judged": {
+        "data.judge": "tests.support.judges.by_merit",
+        "data.group_size": 4,
+        "data.minibatch_size": 8,
+        "phases.sft_epochs": 0,
+        "trainer.max_epochs": 1,
+        "trainer.num_sanity_val_steps": 0,
+    },
     # One rank has nothing to play, validate or update.
     "lonely": {
         "data.demos": 1,
