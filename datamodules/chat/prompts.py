@@ -16,6 +16,7 @@ from datamodules.chat.layout import Layout, plain_name
 from datamodules.chat.splicing import Marked, Sampled, Splicer
 from datamodules.chat.template import Template, message
 from datamodules.episode import Turn
+from datamodules.token_ids import shared_prefix
 from envs.messages import Message, Tool
 
 
@@ -115,6 +116,9 @@ class Chat:
         text = self.calls.target("", "", [spoken(spelt, {}, "c00000000")])
         probe = self.calls.target("", "", [spoken("\u2603", {}, "c00000000")])
         ids, start = self._continuation(text, []), probe.index("\u2603")
+        # Where nothing closes a name, the token after it would decide that there are no arguments.
+        fuller = self._continuation(self.calls.target("", "", [spoken(spelt, {"a": 1}, "c00000000")]), [])
+        ids = ids[: shared_prefix(ids, fuller)]
         ends = [len(self._encoding.decode_continuing(ids[:count])) for count in range(len(ids) + 1)]
         return ids[: bisect_right(ends, start + len(spelt)) if name else bisect_right(ends, start) - 1]
 

@@ -103,6 +103,8 @@ class ArgumentGrammar:
             definitions = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
             return self._grammar.json(schema | definitions, lenient=not self._is_strict)
         if kind == "object":
+            if not schema.get("properties") and schema.get("additionalProperties") is not False:
+                raise ValueError("an object must name its properties")
             return self.fields(schema, Punctuation.of(self._spelled))
         self._allow(schema, _KEYWORDS["array"])
         opening, comma, closing = map(literal, re.split("111|222", self._spelled([111, 222])))

@@ -68,7 +68,7 @@ class Messages(Protocol):
 
     def stream(self, body: Json, answer: Json) -> Iterator[str]:
         ending = {key: answer[key] for key in ("stop_reason", "stop_sequence")}
-        begun = (
+        begun: Json = (
             answer | dict.fromkeys(ending) | {"content": [], "usage": answer["usage"] | {"output_tokens": 0}}
         )
         yield named_event({"type": "message_start", "message": begun})

@@ -11,7 +11,7 @@ from envs.messages import Message, Observation, Tool, tidy_messages, tidy_tools
 
 MAX_MESSAGES = 10_000
 # The run's own sampling overrides these. Each has the value at which it does nothing.
-_SAMPLING = {
+_SAMPLING: Json = {
     **{"temperature": None, "seed": None, "top_p": 1, "top_k": 0, "min_p": 0, "logit_bias": {}},
     **{"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1},
     **{"logprobs": False, "top_logprobs": 0},

@@ -81,8 +81,13 @@ class Responses(Protocol):
         }
 
     def stream(self, body: Json, answer: Json) -> Iterator[str]:
-        begun = answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-        events = [(kind, {"response": begun}) for kind in ("created", "in_progress")]
+        begun: Json = answer | {
+            "status": "in_progress",
+            "output": [],
+            "usage": None,
+            "incomplete_details": None,
+        }
+        events: list[tuple[str, Json]] = [(kind, {"response": begun}) for kind in ("created", "in_progress")]
         for index, item in enumerate(answer["output"]):
             events += [(kind, {"output_index": index, **fields}) for kind, fields in _events(item)]
         for number, (kind, fields) in enumerate([*events, (answer["status"], {"response": answer})]):

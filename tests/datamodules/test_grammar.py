@@ -174,3 +174,8 @@ def test_what_a_form_of_calls_cannot_enforce_is_refused():
     assert asked(chat_for("qwen3"), tools=[{"function": function}]).constraint
     with pytest.raises(Unenforceable, match="'f' 'pattern' is not supported"):
         _ = asked(chat_for("qwen3_5_think"), tools=[{"function": function}]).constraint
+
+
+def test_a_named_call_is_begun_with_room_for_its_arguments():
+    chat = chat_for("glm4_7")
+    assert chat.decode(chat.call_opening("find")).endswith("<tool_call>find")

@@ -14,7 +14,8 @@ from pydantic import TypeAdapter
 from datamodules.grammar.matching import Matcher
 from envs import Program, UserError
 from envs.endpoint.protocol import Refusal
-from envs.endpoint.server import PROTOCOLS
+from envs.endpoint.server import PROTOCOLS, Endpoint
+from envs.messages import as_reply
 from tests.datamodules.test_calls import chat_for
 from tests.datamodules.test_grammar import allowed
 from tests.support import agents
@@ -314,6 +315,13 @@ def test_a_sampler_that_ignores_a_schema_stops_the_run(seen):
     sampler = ScriptedSampler(chat_for("qwen3").reply_ids("{}"))
     with pytest.raises(UserError, match="sampler cannot constrain"):
         seen(lambda url: ask(url, user("a"), response_format={"type": "json_object"}), sampler=sampler)
+
+
+def test_serves_url_takes_the_path_that_anthropics_client_makes_of_it():
+    with closing(Endpoint()) as endpoint:
+        url = endpoint.open(lambda call: call.answer.set_result(as_reply("4")))
+        for path in ("messages", "v1/messages"):
+            assert post(url, path, messages=user("a"), max_tokens=1)[1]["content"][0]["text"] == "4"
 
 
 def places_in(value):
