@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from datamodules.grammar.lark import Grammar, literal, without
 
 PROBE = {"probed_a": 111, "probed_b": 222}
 _TAG = re.compile(r"<[^<>]+>")
+_NUMBERS = {"integer", "number"}
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$defs", "definitions", "$schema"}
 _KEYWORDS = {
     "string": {"type", "minLength", "maxLength"},
@@ -49,7 +51,7 @@ class ArgumentGrammar:
         self._around = spell({"probed_a": 111}).split("111")
         self._quotes = self._spelled("TEXT").split("TEXT")
         self._markers = [opener, *_TAG.findall(spell({"probed_a": "TEXT"}))]
-        self._as_json = {"integer", "number"} | {
+        self._as_json = _NUMBERS | {
             kind
             for kind, probe in (("object", PROBE), ("array", [PROBE]))
             if self._spelled(probe).replace(" ", "") == json.dumps(probe).replace(" ", "")
@@ -92,11 +94,23 @@ class ArgumentGrammar:
         if kind in ("boolean", "null"):
             return self._value({"enum": [None] if kind == "null" else [True, False]}, shut)
         if kind is None:
+            if self._is_strict and self._quotes[0]:
+                raise ValueError("each value must have a type")
             self._allow(schema, set())
             return self._value({"type": ["string", "number", "boolean", "null"]}, shut)
         if kind == "string":
             return self._string(schema, shut)
+        if shut and self._is_strict and kind in self._as_json - _NUMBERS:
+            with suppress(ValueError):
+                self._inside(Grammar())._value(schema, "")  # a failure would leave rules half written
+                return f"{self._inside(self._grammar)._value(schema, '')} {literal(shut)}"
         return f"{self._unquoted(schema, kind)} {literal(shut)}"
+
+    def _inside(self, grammar: Grammar) -> "ArgumentGrammar":
+        """For JSON between tags. llguidance's own would let a string in it spell them."""
+        inner = ArgumentGrammar(grammar, self._spelled, "", self._root, is_strict=True)
+        inner._markers, inner._as_json = self._markers, _NUMBERS
+        return inner
 
     def _unquoted(self, schema: Schema, kind: str) -> str:
         if kind in self._as_json:
@@ -120,7 +134,7 @@ class ArgumentGrammar:
         """Tags have no escapes, so it holds none of them."""
         self._allow(schema, _KEYWORDS["string"])
         opening, closing = self._quotes
-        letter = rf"([^{closing}\\\x00-\x1f]|\\[\\nt{closing}])" if closing in ("'", '"') else "(?s:.)"
+        letter = rf"([^{closing}\\\x00-\x1f]|\\[\\nrt{closing}])" if closing in ("'", '"') else "(?s:.)"
         lengths = f"{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}"
         text = without(self._markers, f"/{letter}{lengths}/")
         return self._grammar.terminal(f"{literal(opening)} {text} {literal(closing + shut)}")

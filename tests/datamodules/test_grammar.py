@@ -21,7 +21,7 @@ from tests.support.runs import slow
 from tests.support.templates import EVERY_TEMPLATE
 
 QUICK = ("qwen3", "qwen3_5_think", "llama3_2")
-GUARDS = ("smollm2", "gemma4", "glm4moe", "lfm2_2_5")
+GUARDS = ("smollm2", "gemma4", "glm4_7", "lfm2_2_5")
 TEMPLATES = [
     name if name in QUICK else pytest.param(name, marks=pytest.mark.guard) if name in GUARDS else slow(name)
     for name in EVERY_TEMPLATE
