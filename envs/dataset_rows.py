@@ -54,8 +54,12 @@ def _folder_rows(name: str, config: str | None, split: str, what: str) -> Iterat
     datasets = import_extra("datasets", "datasets")
     # Its own cache knows a file by its time, and keeps a copy of each edit for all to read.
     with TemporaryDirectory() as cache:
+        name, originals = _in_lower_case(name, Path(cache).resolve() / "links" / "folder")
         options = datasets.load_dataset_builder(name, config, cache_dir=cache).config
-        found = {str(one): list(map(Path, files)) for one, files in (options.data_files or {}).items()}
+        found = {
+            str(one): [originals.get(file, file) for file in map(Path, files)]
+            for one, files in (options.data_files or {}).items()
+        }
         kinds = {Path(_unpacked_name(file)).suffix.lower() for files in found.values() for file in files}
         needs_card = any(getattr(options, one, None) for one in ("field", "column_names", "skiprows"))
         if not kinds or needs_card or not kinds <= set(SUFFIXES):
@@ -66,6 +70,24 @@ def _folder_rows(name: str, config: str | None, split: str, what: str) -> Iterat
             return (row for file in files for _, row in file_rows(_unpacked(file, Path(cache)), what))
 
         yield from _chosen({one: partial(read, files) for one, files in found.items()}, split)
+
+
+def _in_lower_case(folder: str, view: Path) -> tuple[str, dict[Path, Path]]:
+    """The library passes over `a.CSV`, so it is shown links. Gives their folder, and each one's file."""
+
+    def lowered(file: Path) -> Path:
+        plain = Path(_unpacked_name(file))
+        is_data = plain.suffix.lower() in SUFFIXES
+        return file.with_name(plain.stem + file.name.removeprefix(plain.stem).lower()) if is_data else file
+
+    files = [file for file in Path(folder).rglob("*") if file.is_file()]
+    if all(lowered(file) == file for file in files):
+        return folder, {}
+    links = [(view / lowered(file).relative_to(folder), file) for file in files]
+    for link, file in links:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(file.absolute())
+    return str(view), dict(links)
 
 
 def _chosen(splits: Splits, choice: str) -> Iterator[Any]:

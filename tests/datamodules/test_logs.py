@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -166,6 +167,19 @@ def test_a_folders_files_keep_their_cells(tmp_path, datasets):
     typed = [{"prompt": "a", "code": "0042", "n": 42, "day": date(2024, 1, 2), "list": [1.5]}]
     pq.write_table(pa.Table.from_pylist(typed), parquet / "train.parquet")
     assert tasks(parquet) == tasks(parquet / "train.parquet") == typed
+
+
+@pytest.mark.guard
+def test_a_folders_extensions_may_be_in_upper_case(tmp_path, datasets):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "train-1.CSV").write_text("prompt,code\na,0042\n")
+    assert tasks(tmp_path) == tasks(folder / "train-1.CSV") == [{"prompt": "a", "code": "0042"}]
+    (folder / "train-2.csv").write_text("prompt,code\nb,1\n")
+    (folder / "train-3.Csv.GZ").write_bytes(gzip.compress(b"prompt,code\nc,2\n"))
+    assert [row["prompt"] for row in tasks(folder)] == ["a", "b", "c"]
+    (folder / "train-1.CSV").write_text("prompt,code\na,1,2\n")
+    with pytest.raises(UserError, match=re.escape(str(folder / "train-1.CSV"))):
+        tasks(folder)
 
 
 @pytest.mark.guard
