@@ -175,7 +175,8 @@ class Agent(FixedOptions, LightningModule):
             raise UserError(f"The sampler played version {stale.pop()} of the policy, not {current}.")
         # At the first step of RL, KL must be exactly 0, which the sampler's log-probs would spoil.
         spares = sampler.shares_weights and not by_reference
-        in_full = any(kl) or by_reference or self._hooks.are_set_for("on_rollout_scored")
+        is_read = any(map(self._hooks.are_set_for, ("on_rollout_scored", "on_rewards_final")))
+        in_full = any(kl) or by_reference or is_read
         untracked = set() if in_full else {*rollout.trainable} - {*rollout.trainable[::TRACKED_ONE_IN]}
         for done, episodes in enumerate(rollout.minibatches):
             progress(done, len(rollout.minibatches))

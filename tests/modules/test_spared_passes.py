@@ -52,7 +52,18 @@ class ReadsScores(RolloutCallback):
         pass
 
 
-@pytest.mark.parametrize(("coef", "readers", "compared"), [(0, [], 2), (0.1, [], 16), (0, [ReadsScores], 16)])
+class SetsAdvantages(RolloutCallback):
+    def on_rewards_final(self, trainer, rollout):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("coef", "readers", "compared"),
+    [
+        *((0, [], 2), (0.1, [], 16), (0, [ReadsScores], 16)),
+        pytest.param(0, [SetsAdvantages], 16, marks=pytest.mark.guard),
+    ],
+)
 def test_the_reference_scores_a_sample_unless_its_scores_are_used(
     tiny_model, tmp_path, coef, readers, compared
 ):
