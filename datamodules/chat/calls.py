@@ -78,6 +78,16 @@ class CallForm:
         calls = self.syntax.calls_in(answer, tools)
         return answer[:start].rstrip(), [self._typed(call, tools, writes_python) for call in calls]
 
+    def as_made(self, calls: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> list[Call]:
+        """Another model's, which this form might not give back. One with no name could not be read."""
+        typed = ((one, Parameters(one["name"], tools).from_quoted) for one in calls)
+        return [
+            Call(one["name"], {key: fitted(key, value) for key, value in one["arguments"].items()})
+            if one["name"]
+            else Call("", {}, "it needs a name, and arguments that are a JSON object")
+            for one, fitted in typed
+        ]
+
     def writable(self, value: Any) -> Any:
         """An argument. LFM's first templates escape no text, and give a list escapes that nothing reads."""
         if not (quote := self._careless_quote):

@@ -172,10 +172,16 @@ def _lesson(question: Question, answer: str | Message | EnvFault, rules: Rules) 
         return str(fault)
     if not (turn.action.strip() or turn.tool_calls or turn.malformed):
         return "Its reply was empty"
-    if turn.malformed or not all(call["name"] for call in turn.tool_calls):
+    spelt = question.exchange.calls_spelt_by(turn) if turn.tool_calls else []
+    if turn.malformed or not all(call["name"] for call in (*turn.tool_calls, *spelt)):
         return f"Its reply holds no action that can be read: {turn.reply:.200}"
     if len(turn.reply_ids) > rules.max_reply_tokens:  # the policy would learn a reply that it cannot finish
         return f"Its reply has {len(turn.reply_ids)} tokens, over data.max_reply_tokens"
+    if spelt != turn.tool_calls:
+        rank_zero_warn(
+            "The teacher made a call that this template writes just like another, such as one with 7 for "
+            '"7". The policy learns that other call.'
+        )
     return turn
 
 

@@ -4,6 +4,7 @@ import copy
 from bisect import bisect_left
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -58,7 +59,7 @@ class Exchange:
         else:
             turn = whole = self._written(answer)
         turn.cut_in_reasoning = self._chat.parse_turn(whole).is_cut
-        reply = replace(self._reply(whole, isinstance(answer, Sample)), is_last=is_last)
+        reply = replace(self._reply(whole, answer), is_last=is_last)
         reply = replace(reply, usage=(len(self.context_ids), len(turn.reply_ids)))
         if has_spare_calls := len(reply.faults) > 1 and not self.observation.parallel_calls:
             first = reply.message | {"tool_calls": reply.message["tool_calls"][:1]}
@@ -76,6 +77,11 @@ class Exchange:
         other = copy.copy(self)
         other._transcript, other.messages = Transcript(), self.observation.messages
         return other.answer(answer)[0]
+
+    def calls_spelt_by(self, turn: Turn) -> list[dict[str, Any]]:
+        """Those that would run if the policy sampled its ids."""
+        calls = calls_of(self._reply(turn, turn.reply).message)
+        return calls if self.observation.parallel_calls else calls[:1]
 
     @cached_property
     def _forced(self) -> list[int]:
@@ -118,15 +124,17 @@ class Exchange:
         heard = str(self.observation)
         return Turn(heard, text, "", 0.0, self.context_ids, ids, sampled_logprobs=torch.tensor(logprobs))
 
-    def _reply(self, turn: Turn, is_sampled: bool) -> Reply:
+    def _reply(self, turn: Turn, answer: Answer) -> Reply:
         """The turn as the message that a client gets."""
         observation, chat = self.observation, self._chat
         parsed = chat.parse_turn(turn)
         text = parsed.answer[: (stop := observation.stop_in(parsed.answer))]
         reads_calls = observation.tools and observation.tool_choice != "none"
         content, calls = chat.calls.split(text, observation.tools) if reads_calls else (text, [])
-        if content and is_sampled and observation.schema is not None:  # a string in its JSON spells a call
-            content, calls = text, []
+        if content and isinstance(answer, Sample) and observation.schema is not None:
+            content, calls = text, []  # a string in its JSON spells a call
+        elif reads_calls and stop is None and isinstance(answer, dict) and "tool_calls" in answer:
+            calls = chat.calls.as_made(calls_of(answer), observation.tools)
         message: Message = {"role": "assistant", "content": content}
         if parsed.reasoning.strip():
             message["reasoning_content"] = parsed.reasoning.strip()

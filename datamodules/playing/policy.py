@@ -32,21 +32,25 @@ class PolicyPlayer(Player):
         self.sampler.keep([turn.context_ids + turn.reply_ids for turn in turns])
         samples = self.sampler.sample(list(map(_next_prompt, games)), self.settings)
         for game, sample in zip(games, samples, strict=True):
-            _play(game, sample)
+            self._play(game, sample)
 
     def ask(self, game: Game) -> Future[Sample]:
         assert isinstance(self.sampler, ConcurrentSampler)
         return self.sampler.submit(_next_prompt(game), self.settings)
 
     def take(self, game: Game, answer: Future[Sample]) -> None:
-        _play(game, answer.result())
+        self._play(game, answer.result())
+
+    def _play(self, game: Game, sample: Sample) -> None:
+        exchange = game.conversation.latest
+        if exchange.constraint:
+            sample.require_masks()
+        game.play(sample)
+        turn, stops = game.episode.turns[-1], self.settings.stop_strings
+        has_stopped = (exchange.reply and exchange.reply.stop) or any(stop in turn.reply for stop in stops)
+        if not (has_stopped or turn.reply_ids[-1] in self.settings.stop_token_ids):
+            game.flaw = game.flaw or "was cut short by a limit on its tokens"
 
 
 def _next_prompt(game: Game) -> Prompt:
     return game.conversation.latest.prompt(derive_seed(game.task.reply_seed, len(game.episode.turns)))
-
-
-def _play(game: Game, sample: Sample) -> None:
-    if game.conversation.latest.constraint:
-        sample.require_masks()
-    game.play(sample)

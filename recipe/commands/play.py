@@ -124,3 +124,5 @@ def _show_episodes(setup: Setup, name: str, split: Split, numbers: range, file: 
             game.leave()
             if file and file.add(game):
                 print(f"Saved to {file.path}")
+            elif file and game.flaw:
+                print(printable(f"Not saved. A reply {game.flaw}."))

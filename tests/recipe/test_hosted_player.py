@@ -6,7 +6,8 @@ import pytest
 
 from envs.messages import tool_call
 from recipe.cli import main
-from tests.recipe.test_own_agent import CALL, on_tasks
+from tests.recipe.test_own_agent import CALL, on_program, on_tasks
+from tests.support.agents import Price
 from tests.support.runs import small_run_args
 from tests.support.services import completion, service
 
@@ -45,6 +46,19 @@ def test_each_episodes_replies_go_back_as_they_came(tiny_model, tmp_path, histor
         replies, results = body["messages"][1::2], body["messages"][2::2]
         assert replies == [given[result["tool_call_id"]] for result in results]
     assert len(bodies[-1]["messages"]) == 1 + 2 * (history_turns or 3)
+
+
+@pytest.mark.guard
+@pytest.mark.usefixtures("task_cache")
+def test_a_programs_schema_reaches_the_teacher_and_the_demonstration(tiny_model, tmp_path):
+    options = on_program(tmp_path) | {"data.max_context_tokens": 1000}
+    options["data.env"]["init_args"]["run"] = "tests.support.agents.priced"
+    said = json.dumps({"is_cheap": True, "price": 3})
+    (first, second), saved = played(lambda body: completion(content=said), tiny_model, tmp_path, options)
+    schema = first["response_format"]["json_schema"]["schema"]
+    assert schema["properties"] == Price.model_json_schema()["properties"] and "response_format" not in second
+    assert json.dumps(schema) in first["messages"][0]["content"]
+    assert saved[0] == [*first["messages"], {"role": "assistant", "content": said}]
 
 
 @pytest.mark.guard

@@ -35,6 +35,15 @@ def test_a_checkpoint_plays_its_validation_episodes_with_the_critics_values(tiny
 
 
 @pytest.mark.guard
+def test_an_episode_with_a_cut_reply_is_not_saved(tiny_model, tmp_path, capsys):
+    options = {"data.env": "tests.support.broken.Sound", "data.max_reply_tokens": 2}
+    main(
+        small_run_args(tiny_model, tmp_path, options | {"save": str(file := tmp_path / "own.jsonl")}, "play")
+    )
+    assert not file.read_text() and "Not saved. A reply was cut short" in capsys.readouterr().out
+
+
+@pytest.mark.guard
 def test_what_a_person_plays_is_trained_on(tiny_model, tmp_path, monkeypatch, capsys):
     file = tmp_path / "mine.jsonl"
     options = {"data.env": "tests.support.broken.Sound", "data.reply_format": "tagged"}
