@@ -65,6 +65,21 @@ def test_rows_in_different_environments_have_no_best(tmp_path):
     assert "none is named the best" in verdict(cells)
 
 
+def test_with_no_reward_the_win_rate_decides_among_runs_with_one_opponent(tmp_path):
+    cells = [cell(tmp_path, "a", [-0.1]), cell(tmp_path, "b", [-0.2])]
+    outcomes = [one.outcomes[0] for one in cells]
+    for outcome, rate in zip(outcomes, (0.6, 0.7), strict=True):
+        outcome.run.config["model"] = {}
+        outcome.scored_rows["val", ""] |= {"val/judge_only": 1, "val/win_rate": rate}
+    assert verdict(cells).startswith("Best on validation: b.") and means(cells, {})[2][-1] == "70.0%"
+    assert [row["val/win_rate"] for row in csv.DictReader(io.StringIO(results_csv(outcomes, set())))] == [
+        "0.6",
+        "0.7",
+    ]
+    outcomes[0].run.config["model"] = {"base_model": "weaker"}
+    assert "none is named the best" in verdict(cells)
+
+
 def test_a_mean_curve_has_only_the_epochs_that_every_seed_reached():
     curve = mean_curve([validations([1, 2, 3]), validations([3, 2])], "val/return", 100)
     assert curve == [[-1, 2, -10.706, 14.706], [0, 2, 2, 2]]
