@@ -61,6 +61,7 @@ def _folder_rows(name: str, config: str | None, split: str, what: str) -> Iterat
             for one, files in (options.data_files or {}).items()
         }
         kinds = {Path(_unpacked_name(file)).suffix.lower() for files in found.values() for file in files}
+        _refuse_a_mix(name, kinds)
         needs_card = any(getattr(options, one, None) for one in ("field", "column_names", "skiprows"))
         if not kinds or needs_card or not kinds <= set(SUFFIXES):
             yield from datasets.load_dataset(name, config, split=split, cache_dir=cache)
@@ -70,6 +71,21 @@ def _folder_rows(name: str, config: str | None, split: str, what: str) -> Iterat
             return (row for file in files for _, row in file_rows(_unpacked(file, Path(cache)), what))
 
         yield from _chosen({one: partial(read, files) for one, files in found.items()}, split)
+
+
+def _refuse_a_mix(folder: str, kinds: set[str]) -> None:
+    """Unless a card names the files, the library keeps only the commonest format: `kinds`."""
+    load, data_files = (import_extra(f"datasets.{one}", "datasets") for one in ("load", "data_files"))
+    if load.LocalDatasetModuleFactory(folder).get_module().builder_configs_parameters.metadata_configs:
+        return
+    base = Path(folder).resolve().as_posix()
+    found = data_files.DataFilesDict.from_patterns(data_files.get_data_patterns(base), base_path=base)
+    for file in (Path(file) for files in found.values() for file in files):
+        if Path(_unpacked_name(file)).suffix.lower() in set(SUFFIXES) - kinds:
+            raise ValueError(
+                f"it mixes formats, so {file.name} would be left out beside its {', '.join(sorted(kinds))} "
+                "files. Convert that file, or move it away"
+            )
 
 
 def _in_lower_case(folder: str, view: Path) -> tuple[str, dict[Path, Path]]:

@@ -183,6 +183,19 @@ def test_a_folders_extensions_may_be_in_upper_case(tmp_path, datasets):
 
 
 @pytest.mark.guard
+def test_no_file_of_a_folder_is_left_out_for_its_format(tmp_path, datasets):
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text(f"prompt\n{name}\n")
+    written(tmp_path / "c.jsonl", [{"prompt": "c"}])
+    with pytest.raises(UserError, match=r"mixes formats.*c\.jsonl"):
+        tasks(tmp_path)
+    for files, prompts in (("'*.csv'", "ab"), ("[a.csv, c.jsonl]", "ac")):  # a card says which are meant
+        card = f"---\nconfigs:\n- config_name: default\n  data_files: {files}\n---\n"
+        (tmp_path / "README.md").write_text(card)
+        assert [row["prompt"] for row in tasks(tmp_path)] == list(prompts)
+
+
+@pytest.mark.guard
 def test_what_datasets_saves_is_read(tmp_path, datasets):
     first, second = (datasets.Dataset.from_list([row]) for row in ROWS)
     first.with_format("numpy").save_to_disk(tmp_path / "one")
