@@ -69,6 +69,8 @@ class SimulatedUser(Hosted):
         if flaw:
             raise EnvFault(f"Its reply {flaw}")
         text = str(answer.get("content") or "").rpartition("</think>")[2].strip()
+        if text.startswith("<think>"):  # which would tell the agent all that the person knows
+            raise EnvFault("Its reply was cut while it reasoned")
         return None if END in text else text
 
     def persona_of(self, task: Mapping[str, Any]) -> str:

@@ -64,6 +64,7 @@ class Judging:
                 score, reasons = ranking.scores[place], tuple(filter(None, [ranking.reasons[place]]))
                 episode.verdict = Verdict(score, reasons=reasons, cut=ranking.cuts[place])
                 episode.turns[-1].reward += score
+                episode.final_context_ids = None  # a bootstrap from there would pay a score again
         score_failures(episodes)
         self._note_penalties(episodes)
 
@@ -88,7 +89,7 @@ class Judging:
                 raise UserError("One seed gave two held-out tasks, so the judge has no episodes to pair.")
         pairs = zip(episodes, self.fixed, strict=True)
         matches = [(task_of(episode), self.entrant(episode), fixed) for episode, fixed in pairs]
-        # An opponent that met a mishap is beaten by default, which says nothing.
+        # An opponent that met a mishap would tie with every epoch, which says nothing.
         real = [match for match in matches if not match[2].spoilt]
         verdicts = iter(ranks.exchange([] if ranks.index else play_matches(self.panel, real, progress))[0])
         for episode, fixed in zip(episodes, self.fixed, strict=True):

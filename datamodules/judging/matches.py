@@ -29,7 +29,10 @@ def play_matches(
     matches: Sequence[tuple[dict[str, Any], Entrant, Entrant]],
     progress: Callable[[float, int], None] = lambda done, total: None,
 ) -> list[Verdict]:
-    """Each match is a task and two entrants, and its verdict is on the first. A `fault` is a loss."""
+    """Each match is a task and two entrants, and its verdict is on the first.
+
+    A failure loses. Where the judge failed, or either met a fault that was not its policy's, they tie.
+    """
     cases = [
         Case(task, [one.messages for one in order])
         for task, own, other in matches
@@ -40,7 +43,7 @@ def play_matches(
     return [
         _verdict(next(rankings), next(rankings))
         if _needs_the_judge(own, other)
-        else Verdict(win=0.5 + (other.failed - own.failed) / 2)
+        else Verdict(win=0.5 if own.spoilt or other.spoilt else _share(other.failed, own.failed))
         for _, own, other in matches
     ]
 
@@ -51,7 +54,7 @@ def _needs_the_judge(own: Entrant, other: Entrant) -> bool:
 
 def _verdict(ahead: Ranking | str, behind: Ranking | str) -> Verdict:
     if isinstance(ahead, str) or isinstance(behind, str):
-        return Verdict(win=0.0, fault=ahead if isinstance(ahead, str) else str(behind))
+        return Verdict(win=0.5, fault=ahead if isinstance(ahead, str) else str(behind))
     first, second = _share(*ahead.scores), _share(*reversed(behind.scores))
     return Verdict(
         win=(first + second) / 2,

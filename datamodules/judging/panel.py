@@ -121,7 +121,8 @@ class Panel:
 
     def _calls(self, cases: dict[str, Case]) -> Iterator[tuple[str, Future[Any]]]:
         """As they finish. A function that is not async runs in this thread, one case after another."""
-        ask = self.hosted.rank if self.hosted else self._judge
+        is_plain = type(self._judge).__call__ is Judge.__call__  # a subclass may score in its own way
+        ask = self.hosted.rank if self.hosted and is_plain else self._judge
         waiting, running = list(cases)[::-1], dict[Future[Any], str]()
         try:
             while waiting or running:

@@ -92,9 +92,11 @@ def _wins_of_b(judging: Judging, a: Rollout, b: Rollout) -> tuple[list[float], i
     print("Judging", flush=True)
     with closing(judging.panel):
         verdicts = play_matches(judging.panel, matches)
-    return [0.5 if one.fault else one.win or 0.0 for one in verdicts], sum(
-        bool(one.fault) for one in verdicts
+    unjudged = (
+        bool(one.fault) or own.spoilt or other.spoilt
+        for one, (_, own, other) in zip(verdicts, matches, strict=True)
     )
+    return [one.win or 0.0 for one in verdicts], sum(unjudged)
 
 
 def _cells(figures: dict[str, Any], style: str) -> list[str]:

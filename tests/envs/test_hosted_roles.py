@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import envs
+from datamodules.judging.panel import Case, Panel
 from envs.awaiting import awaited
 from envs.errors import Mishap
 from envs.judge import Unreadable, verdicts_in
@@ -145,6 +147,25 @@ def test_a_hosted_users_failure_is_never_a_crash(server, tasks, reply, fault):
     with pytest.raises(fault):
         env.step("Hello.")
     env.close()
+
+
+def test_a_users_reasoning_never_reaches_the_agent(server, tasks):
+    env = tasks(user=envs.SimulatedUser(server.url, "m"))
+    said = iter(["<think>My secret is 12, and", "<think>Is it time for [END]?", "<think>12</think> Why?"])
+    server.reply = lambda request: next(said)
+    env.reset(seed=0)
+    assert str(env.step("Hello.")[0]) == "Why?"
+    env.close()
+
+
+def test_a_subclass_of_the_judge_is_called(server):
+    class Inverted(envs.Judge):
+        async def __call__(self, task, conversations):
+            return [1 - score for score in await super().__call__(task, conversations)]
+
+    server.reply = lambda request: SOUND
+    with closing(Panel(Inverted(server.url, "m", "Be good."), 0, 0)) as panel:
+        assert panel.rank([Case({}, [saying("a"), saying("b")])])[0].scores == [0.25, 0.7]
 
 
 def test_a_user_is_asked_again_and_not_for_ever(tasks):

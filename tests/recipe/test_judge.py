@@ -14,6 +14,8 @@ import torch
 import envs
 import recipe
 from datamodules import Episode, RolloutCallback, Turn
+from datamodules.episode import Rollout
+from datamodules.judging.figures import judge_figures
 from datamodules.judging.judging import Judging
 from datamodules.judging.panel import Case, Panel
 from datamodules.options import DataOptions
@@ -21,6 +23,7 @@ from datamodules.ranks import ALONE
 from envs.errors import UserError
 from recipe.analysis.results import best_row
 from recipe.cli import main
+from recipe.commands.compare import _wins_of_b
 from tests.support import judges
 from tests.support.judges import ChatServer, merit, write_tasks
 from tests.support.runs import SMALL_RUN, Run, configured, flags, read_rows, small_run, small_run_args
@@ -170,6 +173,31 @@ def test_an_opponents_mishap_is_no_win_and_a_favourite_place_is_a_tie():
     start[0].spoilt, now[2].messages = True, ["other"]
     judging.match(now, lambda: start, ALONE, lambda *_: None)
     assert [one.verdict.win for one in now] == [None, 1, 0.5, 0] and now[2].verdict.orders == (1, 0)
+
+
+def test_what_is_not_the_policys_fault_loses_no_match():
+    """Or an unchanged policy would fall below 50%, and `best.ckpt` would go to the epoch with no outage."""
+
+    def judge(task, conversations):
+        return [math.nan if ["unreadable"] in conversations else 0] * 2
+
+    judging = Judging(DataOptions(judge=judge, max_failure_rate=1))
+    start, now = played(*["terminated"] * 3, "error"), played("error", *["terminated"] * 2, "error")
+    now[0].spoilt = now[1].spoilt = now[3].spoilt = True  # its user failed, or answered a replay otherwise
+    now[2].messages = ["unreadable"]
+    with pytest.warns(UserWarning, match="no verdict"):
+        judging.match(now, lambda: start, ALONE, lambda *_: None)
+    figures = judge_figures(now)
+    assert [one.verdict.win for one in now] == [0.5] * 4
+    assert (figures["win_rate"], figures["judge_failures"]) == (0.5, 1)
+    assert _wins_of_b(judging, Rollout(now[:2]), Rollout(start[:2])) == ([0.5, 0.5], 2)
+
+
+def test_a_cut_episode_is_not_paid_its_score_again_by_the_critic():
+    episodes = played("truncated", "terminated")
+    episodes[0].final_context_ids = [0]
+    Judging(DataOptions(judge=judges.prefers_the_first)).pay(episodes, "", True, ALONE, lambda *_: None)
+    assert episodes[0].verdict.score is not None and episodes[0].final_context_ids is None
 
 
 def test_cases_are_put_side_by_side_and_again_and_none_twice():
