@@ -22,21 +22,23 @@ _VERBS = {"GoToInstr": "go", "OpenInstr": "open", "PickupInstr": "pick", "PutNex
 
 
 def level_ids() -> dict[str, str]:
-    """Gymnasium's id for each level's short name."""
+    """Gymnasium's id for each level. A short name means the first version, which no upgrade changes."""
     with redirect_stdout(io.StringIO()):  # pygame's greeting
         import_extra("minigrid", "babyai")
     ids = import_extra("gymnasium", "babyai").registry
-    return {found[1]: name for name in ids if (found := re.fullmatch(r"BabyAI-(\w+)-v\d+", name))}
+    matches = (re.fullmatch(r"BabyAI-(\w+)-v\d+", name) for name in sorted(ids, reverse=True))
+    return {found[1]: found[0] for found in matches if found}
 
 
 class Level:
     def __init__(self, name: str) -> None:
         ids = level_ids()
         self._id = ids.get(name, name)
-        if self._id not in ids.values():
+        gymnasium = import_extra("gymnasium", "babyai")
+        if not (str(self._id).startswith("BabyAI-") and self._id in gymnasium.registry):
             close = get_close_matches(str(name).removeprefix("BabyAI-"), ids) or sorted(ids)
             raise UserError(f"BabyAI has no level {name!r}. Try one of these: {', '.join(close)}.")
-        self._blank = import_extra("gymnasium", "babyai").make(self._id, disable_env_checker=True).unwrapped
+        self._blank = gymnasium.make(self._id, disable_env_checker=True).unwrapped
         self._blank.gen_obs = dict  # the image would take most of a step's time
 
     def game(self, split: Split, seed: int) -> "Game":

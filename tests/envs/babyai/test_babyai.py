@@ -1,8 +1,10 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
+import gymnasium
 import pytest
 
 from envs import BabyAI, UserError
@@ -68,6 +70,16 @@ def test_destroying_the_missions_box_ends_the_episode_as_a_failure():
 def test_the_step_limit_is_the_levels_own_unless_it_is_given(max_steps, limit, action):
     _, steps = after([action] * limit, max_steps=max_steps)
     assert [step[3] for step in steps] == [False] * (limit - 1) + [True]
+
+
+def test_a_short_name_keeps_its_level_when_minigrid_adds_a_version(monkeypatch):
+    BabyAI()
+    first = gymnasium.registry["BabyAI-UnlockPickup-v0"]
+    later = replace(first, id="BabyAI-UnlockPickup-v7", kwargs={"max_steps": 2})
+    monkeypatch.setitem(gymnasium.registry, later.id, later)
+    for level, is_cut in {"UnlockPickup": False, first.id: False, later.id: True}.items():
+        (env := BabyAI(level)).reset(seed=0)
+        assert [env.step("L")[3] for _ in range(2)] == [False, is_cut]
 
 
 def test_a_win_long_after_the_levels_own_limit_pays_in_full():

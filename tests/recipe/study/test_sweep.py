@@ -137,9 +137,18 @@ def test_runs_that_share_their_sft_equal_runs_made_alone(bench, tiny_model, tmp_
         "trainer.max_epochs": 4,
     }
     memory = {"model.critic_memory": 100, "model.skip_flat_groups": True, "data.group_size": 2}
+    taught = {
+        "phases.dagger_epochs": 1,
+        "data.teacher": "expert",
+        "data.max_labels": 50,
+        "data.dagger_replays": 1,
+        "model.dagger_lr": 0.003,
+        "model.teacher": str(tiny_model),
+    }
     variants = {"usual": {}, "other critic": with_critic, "memory": memory, "none": overlay("rloo")}
+    variants["taught"] = taught
     rloo = {"advantages", "kl", "model.objective", "model.loss_divisor", "data.group_size"}
-    assert set(AFTER_SFT) <= {*with_critic, *memory, *rloo, "phases.critic_warmup_epochs"}
+    assert set(AFTER_SFT) <= {*with_critic, *memory, *rloo, *taught, "phases.critic_warmup_epochs"}
     common = {"data.sft_minibatch_size": 4, "data.val_temperature": 1.0}
     with pytest.warns(UserWarning, match="rloo.yaml sets phases.critic_warmup_epochs=0, over"):
         command.read_study(Path(bench.file(grid={"variant": variants})[1].partition("=")[2]), {})
@@ -150,13 +159,14 @@ def test_runs_that_share_their_sft_equal_runs_made_alone(bench, tiny_model, tmp_
         "other",
         "memory",
         "none",
+        "taught",
     ]
     for row, options in zip(rows, variants.values(), strict=True):
         alone = small_run(tiny_model, tmp_path, {**bench.options, **common, "seed_everything": 5, **options})
         torch.testing.assert_close(weights(bench.run(row)), weights(alone.path), atol=0, rtol=0)
         assert untimed(bench.run(row)) == untimed(alone.path)
         assert float(row["val/return"]) == read_rows(alone.path)[-1]["val/return"]
-    assert [row["episodes"] for row in rows] == ["16", "18", "16", "16"]
+    assert [row["episodes"] for row in rows] == ["16", "18", "16", "16", "16"]
 
 
 def test_a_killed_run_stops_no_other_and_the_same_command_resumes_it(bench, capsys):
