@@ -51,15 +51,17 @@ def turns_in_updates(monkeypatch):
     return seen
 
 
-def test_grpo_takes_the_same_steps_on_half_the_turns(tiny_model, tmp_path, turns_in_updates):
-    whole = small_run(tiny_model, tmp_path, overlay("grpo") | ONE_STEP_AN_EPOCH)
-    assert len(turns_in_updates) == 32
-    turns_in_updates.clear()
+def test_grpo_takes_the_same_steps_on_half_the_turns(tiny_model, tmp_path, turns_in_updates, monkeypatch):
+    sparing = small_run(tiny_model, tmp_path, overlay("grpo") | ONE_STEP_AN_EPOCH)
+    monkeypatch.setattr("modules.algorithm.choices.LossSettings.needs_advantages", False)
     skipping = small_run(tiny_model, tmp_path, overlay("grpo") | SKIPPING)
-    assert turns_in_updates == ["sign says right"] * 16
-    assert min(whole.metric("policy/grad_norm").values()) > 0
-    assert skipping.metric("policy/grad_norm") == pytest.approx(whole.metric("policy/grad_norm"), rel=1e-3)
-    torch.testing.assert_close(skipping.agent.state_dict(), whole.agent.state_dict(), atol=2e-5, rtol=0)
+    assert turns_in_updates == ["sign says right"] * 32  # 16 in each
+    turns_in_updates.clear()
+    whole = small_run(tiny_model, tmp_path, overlay("grpo") | ONE_STEP_AN_EPOCH)
+    assert len(turns_in_updates) == 32 and min(whole.metric("policy/grad_norm").values()) > 0
+    for run in (sparing, skipping):
+        assert run.metric("policy/grad_norm") == pytest.approx(whole.metric("policy/grad_norm"), rel=1e-3)
+        torch.testing.assert_close(run.agent.state_dict(), whole.agent.state_dict(), atol=2e-5, rtol=0)
 
 
 @pytest.mark.guard
