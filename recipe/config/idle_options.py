@@ -124,8 +124,10 @@ def _idle(config: Config, agent: Agent, playground: Playground) -> Iterator[tupl
         yield "kl.warn_above", "kl.track=false"
     if model.adapter:
         yield "model.lora_rank model.lora_alpha model.lora_targets", "model.adapter brings its own"
-    if is_local and compute_dtype(model.dtype, device, agent.blueprint.config) == torch.float32:
-        yield "model.importance_cap model.sampler_gap_warning", "in float32 the local sampler is the trainer"
+    of_gaps = "model.importance_cap model.sampler_gap_warning"
+    is_asked = is_local and any(name in chosen for name in of_gaps.split())  # or the base's config can wait
+    if is_asked and compute_dtype(model.dtype, device, agent.blueprint.config) == torch.float32:
+        yield of_gaps, "in float32 the local sampler is the trainer"
     if is_local and device.type != "cuda":
         yield "model.sampler.cuda_graphs", "there is no card"
     if data.reply_format == "plain":

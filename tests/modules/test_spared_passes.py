@@ -64,6 +64,7 @@ class SetsAdvantages(RolloutCallback):
         pytest.param(0, [SetsAdvantages], 16, marks=pytest.mark.guard),
     ],
 )
+@pytest.mark.guard
 def test_the_reference_scores_a_sample_unless_its_scores_are_used(
     tiny_model, tmp_path, coef, readers, compared
 ):
@@ -77,6 +78,7 @@ def test_the_reference_scores_a_sample_unless_its_scores_are_used(
     assert kl and run.metric("kl/reference")[1] == pytest.approx(kl.item(), rel=1e-3)
 
 
+@pytest.mark.guard
 def test_in_16_bits_the_local_sampler_spares_the_pass_for_old_logprobs(tiny_model, tmp_path, monkeypatch):
     versions, logprobs = set(), Scorer.logprobs
 
