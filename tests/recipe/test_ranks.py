@@ -30,7 +30,11 @@ COMPARED = {
         "data.episodes_per_epoch": 12,
         "data.minibatch_size": 6,
     },
-    "dagger": {"data.env": "tests.support.envs.Walk", "phases.dagger_epochs": 2, "trainer.max_epochs": 3},
+    "dagger": {
+        "data.env": "tests.support.two_ranks.NotedWalk",
+        "phases.dagger_epochs": 2,
+        "trainer.max_epochs": 3,
+    },
     # With no first validation, the reference has to play.
     "judged": {
         "data.judge": "tests.support.judges.by_merit",

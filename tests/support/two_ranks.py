@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import Callback
 
 from envs.errors import UserError
-from tests.support.envs import Doors
+from tests.support.envs import Doors, Walk
 from tests.support.runs import Run
 
 
@@ -47,6 +47,16 @@ class Uneven(Doors):
         self.played.add(self.seed)
         observation, reward, *rest = super().step(action)
         return observation, reward + sum(map(ord, action)) % 5 / 10, *rest
+
+
+class NotedWalk(Walk):
+    def reset(self, seed=None, options=None):
+        self.seed = seed
+        return super().reset(seed, options)
+
+    def step(self, action):
+        Uneven.played.add(self.seed)
+        return super().step(action)
 
 
 class Gradients(Callback):
