@@ -1,4 +1,4 @@
-"""The whole state in a few bytes, for a model that knows no English. docs/tasks/babyai.md has the key."""
+"""The whole state in a few bytes, for a model that knows no English. docs/tasks/babyai.md has an example."""
 
 from string import ascii_letters
 
