@@ -1,4 +1,5 @@
 # SFT, then Turn-PPO, on WebShop: for one 12 GB card. docs/hardware.md explains the sizes.
+# It keeps the Turn-PPO paper's clip and four steps a rollout, with a quarter of its 256 episodes.
 seed_everything: 0
 trainer:
   max_epochs: 44

@@ -17,6 +17,8 @@ class Critic(nn.Module, ABC):
     """Turns the critic adapter's hidden states into values. Its weights and buffers go into checkpoints.
 
     One that has parameters is trained towards the value targets, with that adapter, at `model.critic_lr`.
+    A constructor's arguments need type hints, and become options such as `--model.critic.size=4`. Keep each
+    in an attribute of its own name, so that a resume notices a change.
     """
 
     ranks: Ranks = ALONE

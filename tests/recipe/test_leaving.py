@@ -1,4 +1,7 @@
-"""An export that calls a tool with no code of ours: under transformers, Ollama and llama.cpp."""
+"""An export that calls a tool with no code of ours: under transformers, Ollama and llama.cpp.
+
+Install conda-forge's two packages into separate prefixes, or Ollama crashes on loading a model.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""Decoding as one function of fixed-shape tensors, which stay on the device from step to step."""
+"""Decoding as one function of fixed-shape tensors, which stay on the device from step to step.
+
+No library's decoder is used, because a run must repeat: transformers' continuous batching lets timing decide
+its batches and draws. FlexAttention would compile for each shape, and shares prefixes only in whole pages.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -28,6 +28,7 @@ class KeyValuePool:
     """Each layer's keys and values, allocated when the layer first writes.
 
     They are stored head by head, so that one head's keys for a sequence lie close together.
+    A layer with a sliding window keeps all of its keys too, and reads only its window.
     """
 
     def __init__(self, capacity: int) -> None:

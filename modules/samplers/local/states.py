@@ -1,4 +1,7 @@
-"""Reads prompts into a model with recurrent layers, going on from the states that earlier turns left."""
+"""Reads prompts into a model with recurrent layers, going on from the states that earlier turns left.
+
+A state cannot go back, so a window of history (`data.history_turns`) is always read again.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
