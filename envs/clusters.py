@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from statistics import fmean
+from statistics import fmean, mode
 
 
 def standard_error(values: Sequence[float], clusters: Sequence[Hashable]) -> float:
@@ -14,3 +14,10 @@ def standard_error(values: Sequence[float], clusters: Sequence[Hashable]) -> flo
     if (count := len(residuals)) < 2:
         return 0.0
     return math.sqrt(count / (count - 1) * sum(total**2 for total in residuals.values())) / len(values)
+
+
+def differing(values: Sequence[float], clusters: Sequence[Hashable]) -> int:
+    """How many clusters hold a value other than the commonest one."""
+    rounded = [round(value, 9) for value in values]
+    usual = mode(rounded)
+    return len({cluster for value, cluster in zip(rounded, clusters, strict=True) if value != usual})

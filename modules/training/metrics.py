@@ -1,6 +1,5 @@
 """An epoch's metrics, gathered with torchmetrics and logged as one row."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,9 +14,9 @@ from datamodules.episode import Episode, Turn, failure_return, turns_of
 from datamodules.hooks import Hooks
 from datamodules.judging.figures import judge_figures
 from datamodules.ranks import ALONE, Ranks
-from envs.clusters import standard_error
 from envs.errors import UserError
 from modules.algorithm.credit import groups_of, is_flat
+from modules.training.spread import spread_figures
 
 
 class EpochMetrics:
@@ -89,7 +88,9 @@ class EpochMetrics:
             "cut_in_reasoning": [turn.cut_in_reasoning for turn in turns],
         }
         if played:
-            means |= {name: [value] for name, value in (_spread(played) | judge_figures(played)).items()}
+            means |= {
+                name: [value] for name, value in (spread_figures(played) | judge_figures(played)).items()
+            }
         for name in {name for episode in played for name in episode.metrics}:
             if name in counts or name in means:
                 raise UserError(
@@ -154,20 +155,3 @@ def _own_metric(name: str, episodes: list[Episode]) -> list[float]:
         one.env for one in finished if not 0 <= one.metrics.get(name, -1) <= 1
     }
     return [one.metrics.get(name, 0.0) for one in episodes if name in one.metrics or one.env in usual]
-
-
-def _spread(episodes: list[Episode]) -> dict[str, float]:
-    """What intervals need. Their unit is a cluster where the environment names one, and else a task."""
-    plays = groups_of(episodes)
-    clusters = [own[0].group if own[0].cluster is None else own[0].cluster for own in plays]
-    returns = [statistics.fmean(episode.total_reward for episode in own) for own in plays]
-    figures = {
-        "episodes_played": len(episodes),
-        "tasks_played": len(plays),
-        "return_std": statistics.pstdev(episode.total_reward for episode in episodes),
-        "return_se": standard_error(returns, clusters),
-    }
-    if any(episode.cluster is not None for episode in episodes):
-        rates = [statistics.fmean(episode.success for episode in own) for own in plays]
-        figures |= {"clusters_played": len(set(clusters)), "success_se": standard_error(rates, clusters)}
-    return figures

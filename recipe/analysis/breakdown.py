@@ -8,7 +8,7 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any, TypeVar
 
-from envs.clusters import standard_error
+from envs.clusters import differing, standard_error
 from recipe.analysis.results import Row, figures, text_table
 
 Played = dict[str, Any]
@@ -94,6 +94,10 @@ def _cells(episodes: list[Played]) -> list[str]:
         means = [fmean(one[name] for one in plays) for plays in tasks]
         row[f"own/{name}"] = fmean(one[name] for one in episodes)
         row[f"own/{name}_se"] = standard_error(means, clusters)
+        if name == "return":
+            returns = [one[name] for one in episodes]
+            row["own/return_min"], row["own/return_max"] = min(returns), max(returns)
+            row["own/tasks_differing"] = differing(means, clusters)
     counts = len(episodes), len(tasks), sum(one["end"] == "error" for one in episodes)
     return [*map(str, counts), *figures(row, "own")]
 

@@ -2,6 +2,7 @@
 
 import json
 from itertools import pairwise
+from operator import sub
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 from envs.clusters import standard_error
 from envs.errors import UserError
 from recipe.analysis.breakdown import Played, grouped, value_of
-from recipe.analysis.intervals import interval_of, mean_interval
-from recipe.analysis.results import JUDGE_ONLY, Row, comparable, end_of_dagger, end_of_sft
+from recipe.analysis.intervals import interval_of, paired_interval
+from recipe.analysis.results import JUDGE_ONLY, Row, change_cells, comparable, end_of_dagger, end_of_sft
 
 COMPARISON_FORMAT = 1
 STYLES = {"return": ".3f", "success": ".1%"}
@@ -22,7 +23,7 @@ def read_episodes(file: Path) -> list[dict[str, Any]]:
 
 
 def paired(first: list[Played], second: list[Played], *, by: str | None = None) -> dict[str, Any]:
-    """From the rows of two episode files. The interval is Student's t, over clusters or else over tasks.
+    """From the rows of two episode files. The interval is over clusters or else over tasks.
 
     With `by`, it has the same figures for each value of that column too.
     """
@@ -54,13 +55,11 @@ def _differences(pairs: list[tuple[Played, Played]]) -> dict[str, Any]:
         "errors": sum("error" in (one["end"], other["end"]) for one, other in pairs),
     }
     for name in STYLES:
-        gains = [other[name] - one[name] for one, other in pairs]
-        interval = mean_interval(fmean(gains), standard_error(gains, clusters), count) or (None, None)
-        figures = (
-            *(fmean(row[name] for row in side) for side in zip(*pairs, strict=True)),
-            fmean(gains),
-            *interval,
-        )
+        first, second = ([float(row[name]) for row in side] for side in zip(*pairs, strict=True))
+        low, high = paired_interval(first, second, clusters) or (None, None)
+        if name == "success" and low is not None and high is not None:
+            low, high = max(-1.0, low), min(1.0, high)
+        figures = fmean(first), fmean(second), fmean(map(sub, second, first)), low, high
         result[name] = dict(zip(("a", "b", "difference", "low", "high"), figures, strict=True))
     return result
 
@@ -85,6 +84,13 @@ def win_rate_of(wins: list[float], pairs: list[tuple[Played, Played]]) -> dict[s
     ends = interval_of({f"/{name}": value for name, value in row.items()}, "/win_rate")
     low, high = (2 * end - 1 for end in ends) if ends else (None, None)
     return {"a": 1 - rate, "b": rate, "difference": 2 * rate - 1, "low": low, "high": high}
+
+
+def gain_cells(result: dict[str, Any], name: str) -> list[str]:
+    """One figure's difference and its interval, as text."""
+    own = result[name]
+    interval = None if own["low"] is None else (own["low"], own["high"])
+    return change_cells(own["difference"], interval, is_rate=name != "return")
 
 
 def counted(result: dict[str, Any], split: str) -> str:
@@ -118,9 +124,5 @@ def _gain(folder: Path, title: str, *epochs: int | None) -> str | None:
         result = paired(*map(read_episodes, files))
     except (OSError, ValueError, LookupError):  # a resume changed the tasks, or the files are gone
         return None
-    gains = (
-        f"{name} {gain['difference']:+{style}} ({gain['low']:+{style}} to {gain['high']:+{style}})"
-        for name, style in STYLES.items()
-        for gain in [result[name]]
-    )
+    gains = ("{} {} ({})".format(name, *gain_cells(result, name)) for name in STYLES)
     return f"{title}, paired on {counted(result, 'validation')}, with 95% intervals: {', '.join(gains)}."

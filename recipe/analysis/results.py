@@ -3,9 +3,7 @@
 import csv
 import io
 import math
-import statistics
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
@@ -14,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from envs.errors import printable
-from recipe.analysis.intervals import Interval, interval_of, pass_at, rate_interval
+from recipe.analysis.intervals import Interval, interval_of
 
 Row = dict[str, float]
 
@@ -94,6 +92,7 @@ def _with_failures_at(least: float, row: Row, prefix: str) -> Row:
     # A sum's standard error is at most the sum of its parts', so the interval errs on the wide side.
     error = row[f"{prefix}/return_se"] + drop * math.sqrt(share * (1 - share) / max(1, units - 1))
     changed = {"return": row[f"{prefix}/return"] - share * drop, "return_se": error, "failure_return": least}
+    changed["return_min"] = min(least, row.get(f"{prefix}/return_min", least))
     return row | {f"{prefix}/{name}": value for name, value in changed.items()}
 
 
@@ -136,6 +135,24 @@ def win_rate_cells(row: Row, prefix: str) -> list[str]:
     return [f"{row[name]:.1%}", _range(interval_of(row, name), ".1%")]
 
 
+def pass_rates(row: Row, prefix: str) -> list[list[str]]:
+    """Each pass@k with its rate and interval. There are none where each task was played once."""
+    sizes = (name.removeprefix(f"{prefix}/pass@") for name in row if name.startswith(f"{prefix}/pass@"))
+    names = [f"pass@{k}" for k in sorted(filter(str.isdecimal, sizes), key=int)]
+    return [
+        [name, f"{row[metric]:.1%}", _range(interval_of(row, metric), ".1%")]
+        for name in names
+        for metric in [f"{prefix}/{name}"]
+    ]
+
+
+def change_cells(difference: float, interval: Interval | None, is_rate: bool) -> list[str]:
+    """A difference and its interval. One between rates is in points, since a percentage reads as relative."""
+    scale, style, unit = (100, "+z.1f", " points") if is_rate else (1, "+z.3f", "")
+    ends = interval and (scale * interval[0], scale * interval[1])
+    return [f"{scale * difference:{style}}{unit}", _range(ends, style)]
+
+
 def _judged_table(lines: list[list[str]]) -> str:
     """Whose last two columns are `win_rate_cells`."""
     return text_table(lines if any(line[-2] for line in lines[1:]) else [line[:-2] for line in lines])
@@ -172,8 +189,7 @@ def lack_of_signal(rows: list[Row]) -> str | None:
     )
 
 
-def evaluation_table(row: Row, split: str, outcomes: Iterable[tuple[int, bool]]) -> str:
-    """`outcomes` has the group and the success of each episode."""
+def evaluation_table(row: Row, split: str) -> str:
     header = ["", "episodes", "tasks", "errors", *_FIGURES]
     counts = ("episodes_played", "tasks_played", "errors")
     lines = [
@@ -185,19 +201,12 @@ def evaluation_table(row: Row, split: str, outcomes: Iterable[tuple[int, bool]])
         ]
         for prefix in sorted(name.removesuffix("/return_se") for name in row if name.endswith("/return_se"))
     ]
-    by_task = defaultdict(list)
-    for group, success in outcomes:
-        by_task[group].append(success)
-    most = max(map(len, by_task.values()), default=1)
-    passes = [[split, "tasks", "rate", "95% interval"]]
-    for k in sorted({2**power for power in range(most.bit_length())} | {most}):
-        rates = [pass_at(k, plays) for plays in by_task.values() if len(plays) >= k] or [0]
-        rate = statistics.mean(rates)
-        passes.append(
-            [f"pass@{k}", str(len(rates)), f"{rate:.1%}", _range(rate_interval(rate, len(rates)), ".1%")]
-        )
+    tasks = f"{row[f'{split}/tasks_played']:.0f}" if lines else ""
+    passes = [[name, tasks, *cells] for name, *cells in pass_rates(row, split)]
     table = _judged_table([header, *lines]) + _lack_of_rewards([row], split)
-    return table + (f"\n\n{text_table(passes)}" if most > 1 else "")
+    return table + (
+        f"\n\n{text_table([[split, 'tasks', 'rate', '95% interval'], *passes])}" if passes else ""
+    )
 
 
 def _range(interval: Interval | None, style: str) -> str:

@@ -129,7 +129,7 @@ class RunFolder(RolloutCallback, Checkpoint):
             self._write_episodes(trainer, f"val-{trainer.current_epoch:04d}", trainer.current_epoch, rollout)
         else:
             self._write_episodes(trainer, rollout.split, -1, rollout)
-            self._split, self._outcomes = rollout.split, [(e.group, e.success) for e in rollout.episodes]
+            self._split = rollout.split
 
     def on_metrics(self, trainer: Trainer, row: Row) -> None:
         self.rows.append(row)
@@ -139,7 +139,7 @@ class RunFolder(RolloutCallback, Checkpoint):
             self._catch_up()
         if trainer.is_global_zero and trainer.state.fn != "fit":
             write_report([self.run.path], self.run.report)
-            print(f"\n{results.evaluation_table(row, self._split, self._outcomes)}")
+            print(f"\n{results.evaluation_table(row, self._split)}")
             if self._split == "train":
                 print(results.NOT_HELD_OUT)
 

@@ -13,7 +13,7 @@ from datamodules.judging.matches import play_matches, task_of
 from envs.errors import printable
 from recipe import api
 from recipe.analysis.breakdown import MOST_SHOWN, label_of, lowest
-from recipe.analysis.pairing import STYLES, counted, paired, win_rate_of
+from recipe.analysis.pairing import STYLES, counted, gain_cells, paired, win_rate_of
 from recipe.analysis.results import text_table
 from recipe.callbacks.task_results import stored_episodes
 from recipe.config.given import Given
@@ -69,10 +69,9 @@ def compare(
         pairs = list(zip(*rows, strict=True))
         result["win_rate"] = win_rate_of(wins, pairs)
     lines = [[counted(result, split), "A", "B", "B - A", "95% interval"]]
-    for name, style in STYLES.items():
-        lines.append([name, *_cells(result[name], style)])
+    lines += [[name, *_cells(result, name)] for name in STYLES]
     if judging:
-        lines.append(["win rate", *_cells(result["win_rate"], ".1%")])
+        lines.append(["win rate", *_cells(result, "win_rate")])
     print(f"\n{text_table(lines)}")
     if result.get("unjudged"):
         print(f"On {result['unjudged']} tasks the judge gave no verdict, which counts as a tie.")
@@ -99,10 +98,11 @@ def _wins_of_b(judging: Judging, a: Rollout, b: Rollout) -> tuple[list[float], i
     return [one.win or 0.0 for one in verdicts], sum(unjudged)
 
 
-def _cells(figures: dict[str, Any], style: str) -> list[str]:
-    first, second, gain, low, high = figures.values()
-    interval = "" if low is None else f"{low:+{style}} to {high:+{style}}"
-    return [format(first, style), format(second, style), f"{gain:+{style}}", interval]
+def _cells(result: dict[str, Any], name: str) -> list[str]:
+    return [
+        *(format(result[name][side], STYLES.get(name, ".1%")) for side in "ab"),
+        *gain_cells(result, name),
+    ]
 
 
 def _by_value(by: str, values: list[dict[str, Any]]) -> str:
@@ -111,7 +111,7 @@ def _by_value(by: str, values: list[dict[str, Any]]) -> str:
         [by, "tasks", *(cell for name in STYLES for cell in (f"{name} A", "B", "B - A", "95% interval"))]
     ]
     for one in shown:
-        cells = (cell for name, style in STYLES.items() for cell in _cells(one[name], style))
+        cells = (cell for name in STYLES for cell in _cells(one, name))
         lines.append([label_of(one["value"]), str(one["tasks"]), *cells])
     note = f"\nThese are the {MOST_SHOWN} of {len(values):,} values where B gains least. --out has them all."
     return text_table(lines) + note * (len(shown) < len(values))

@@ -57,7 +57,6 @@ def let_play(
         episodes = collect(tasks, playground.pool(split), rules, player, pacing, ended=ended)
     metrics = EpochMetrics()
     metrics.episodes(split, episodes)
-    outcomes = [(episode.group, episode.success) for episode in episodes]
-    print(f"\n{evaluation_table(metrics.compute(), split, outcomes)}")
+    print(f"\n{evaluation_table(metrics.compute(), split)}")
     if file:
         print(printable(f"\nSaved {file.saved} of {len(episodes)} episodes to {file.path}"))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from recipe.analysis.intervals import interval_of_sample
+from recipe.analysis.intervals import interval_of_sample, unseen_share
 from recipe.analysis.results import WIN_RATE
 from recipe.runs.measured import JUDGE
 from recipe.study.outcomes import AFTER_SFT, Outcome, choose, chosen_by, score_columns
@@ -37,11 +37,14 @@ def _every_outcome(cells: list[Cell]) -> list[Outcome]:
 
 
 def figure(values: Sequence[float], column: str, sign: str = "") -> str:
+    """With a sign it is a difference, and one between rates is in points."""
     if not values:
         return ""
-    style = ".1%" if "/success" in column or "/win_rate" in column else ".3f"
     mean, interval = interval_of_sample(values)
-    return format(mean, sign + style) + (f" ± {interval[1] - mean:{style}}" if interval else "")
+    is_rate = "/success" in column or "/win_rate" in column
+    scale, style = (1, ".3f") if not is_rate else (100, ".1f") if sign else (1, ".1%")
+    error = f" ± {scale * (interval[1] - mean):{style}}" if interval else ""
+    return f"{scale * mean:{sign}z{style}}{error}" + " points" * (scale == 100)
 
 
 def means(cells: list[Cell], tests: dict[str, Options]) -> list[list[str]]:
@@ -114,14 +117,23 @@ def verdict(cells: list[Cell]) -> str:
         return "The rows differ in their judge or in where RL started, so none is named the best."
     winner = choose([outcome for cell in scored for outcome in cell.outcomes])
     best = next(cell for cell in scored if cell.outcomes[0].setting == winner)
-    ours, close = best.by_seed(metric), []
-    for cell in (cell for cell in scored if cell is not best):
-        gaps = [ours[seed] - value for seed, value in cell.by_seed(metric).items() if seed in ours]
-        _, interval = interval_of_sample(gaps or [0])
-        close += [cell.name] if not interval or interval[0] <= 0 else []
+    close = [cell.name for cell in scored if cell is not best and not _is_clearly_behind(cell, best, metric)]
     return f"Best on validation: {best.name}." + (
         f" Not clearly behind it: {'; '.join(close)}." * bool(close)
     )
+
+
+def _is_clearly_behind(cell: Cell, best: Cell, metric: str) -> bool:
+    ours = best.by_seed(metric)
+    gaps = [ours[seed] - value for seed, value in cell.by_seed(metric).items() if seed in ours]
+    if len(gaps) < 2:
+        return False
+    gap, interval = interval_of_sample(gaps)
+    if interval:
+        return interval[0] > 0
+    # Seeds that agree exactly show no spread, so the gap must be more than a few tasks' worth.
+    row = next(one.scored_rows["val", ""] for one in best.outcomes if metric in one.scores)
+    return gap > unseen_share(row.get("val/tasks_played", 1))
 
 
 def _have_the_same_opponents(cells: list[Cell]) -> bool:

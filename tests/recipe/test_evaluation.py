@@ -13,9 +13,10 @@ from scipy import stats
 from datamodules.tasks.held_out import distinct_tasks
 from datamodules.workers.pool import EnvPool
 from envs import Mixture
-from recipe.analysis.intervals import pass_at, rate_interval
+from modules.training.spread import pass_at
+from recipe.analysis.intervals import rate_interval
 from tests.support.play import make_rules
-from tests.support.runs import small_run
+from tests.support.runs import read_rows, small_run
 
 
 class Lottery:
@@ -53,6 +54,9 @@ def test_each_task_is_played_as_often_as_asked_and_the_table_follows(tiny_model,
     solved = sum(any(episode["success"] for episode in group) for group in groups)
     low, high = stats.binomtest(solved, 12).proportion_ci(method="wilson")
     assert re.search(rf"pass@3 +12 +{solved / 12:.1%} +{low:.1%} to {high:.1%}", out), out
+    [row] = read_rows(run.path)
+    assert row["test/pass@3"] == pytest.approx(solved / 12)
+    assert row["test/pass@1"] == pytest.approx(row["test/success"])
 
 
 @pytest.mark.guard
@@ -109,5 +113,5 @@ def test_the_interval_of_a_rate_is_wilsons(tasks, share):
 
 @given(st.lists(st.booleans(), min_size=1, max_size=8), st.integers(1, 8))
 def test_pass_at_k_is_the_share_of_all_draws_with_a_success(plays, k):
-    draws = list(itertools.combinations(plays, k := min(k, len(plays))))
+    draws = list(itertools.combinations(plays, min(k, len(plays))))
     assert pass_at(k, plays) == pytest.approx(sum(map(any, draws)) / len(draws))

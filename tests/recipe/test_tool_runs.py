@@ -87,7 +87,9 @@ def test_a_model_learns_to_call_and_every_command_shows_its_calls(tiny_model, tm
     sft = run.path / "checkpoints" / "sft.ckpt"
     main(["compare", str(sft), str(run.path), "--episodes=3", f"--out={tmp_path / 'f.json'}"])
     result = json.loads((tmp_path / "f.json").read_text())
-    assert (result["tasks"], result["success"]) == (3, {"a": 1, "b": 1, "difference": 0, "low": 0, "high": 0})
+    reach = 1.96**2 / (3 + 1.96**2)  # Tango's interval, where no pair differs
+    expected = {"a": 1, "b": 1, "difference": 0, "low": -reach, "high": reach}
+    assert result["tasks"] == 3 and result["success"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_paired_interval_is_scipys_and_a_failure_counts_in_it():

@@ -82,7 +82,7 @@ def test_with_no_reward_the_win_rate_decides_among_runs_with_one_opponent(tmp_pa
 
 def test_a_mean_curve_has_only_the_epochs_that_every_seed_reached():
     curve = mean_curve([validations([1, 2, 3]), validations([3, 2])], "val/return", 100)
-    assert curve == [[-1, 2, -10.706, 14.706], [0, 2, 2, 2]]
+    assert curve == [[-1, 2, -10.706, 14.706], [0, 2]]
 
 
 def test_a_label_stays_text_in_the_csv(tmp_path):
