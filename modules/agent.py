@@ -284,7 +284,7 @@ class Agent(FixedOptions, LightningModule):
 
     @property
     def critic_has_learnt(self) -> bool:
-        return self.critic is not None and self.phase not in (None, *IMITATION)
+        return self.critic is not None and self.has_had_rl
 
     @property
     def has_had_rl(self) -> bool:

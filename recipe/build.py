@@ -46,13 +46,16 @@ class Setup:
     def rules(self) -> Rules:
         return self.data.playground.rules
 
-    def load_weights(self) -> None:
-        self.agent.load_weights(self.config.device)
-        if checkpoint := self.config.checkpoint:
-            saved = torch.load(checkpoint.path, map_location="cpu", weights_only=True)
-            self.agent.on_load_checkpoint(saved)
-            self.agent.load_state_dict(saved["state_dict"])
-            self.rules.chat.has_met_tools |= checkpoint.data_state.get("has_met_tools", False)
+    def load_weights(self, with_teacher: bool = False) -> dict[str, Any]:
+        """With no Trainer, which would take up a checkpoint's epochs too. Returns the DataModule's state."""
+        self.agent.load_weights(self.config.device, with_teacher=with_teacher)
+        if not (checkpoint := self.config.checkpoint):
+            return {}
+        saved = torch.load(checkpoint.path, map_location="cpu", weights_only=True)
+        self.agent.on_load_checkpoint(saved)
+        self.agent.load_state_dict(saved["state_dict"])
+        self.rules.chat.has_met_tools |= checkpoint.data_state.get("has_met_tools", False)
+        return saved.get(type(self.data).__qualname__, {})
 
     def close(self) -> None:
         self.data.teardown("command")

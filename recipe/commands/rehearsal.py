@@ -140,20 +140,9 @@ def rehearse(config: Config, course: Course, episodes: int) -> Rehearsal:
     with TemporaryDirectory() as root, closing(set_up(_shrunk(config, course, episodes, root))) as setup:
         trainer = plain_trainer(setup, rehearsal := Rehearsal(setup, course))
         trainer.callbacks = [one for one in trainer.callbacks if not isinstance(one, Health)]  # type: ignore[attr-defined]
-        rehearsal.data_state = _load_weights(setup)
+        rehearsal.data_state = setup.load_weights(with_teacher=True)
         trainer.fit(setup.agent, datamodule=setup.data)
     return rehearsal
-
-
-def _load_weights(setup: Setup) -> dict[str, Any]:
-    """Returns the DataModule's state. Given the checkpoint, the Trainer would take up its epochs too."""
-    setup.agent.load_weights(setup.config.device, with_teacher=True)
-    if not (checkpoint := setup.config.checkpoint):
-        return {}
-    saved = torch.load(checkpoint.path, map_location="cpu", weights_only=True)
-    setup.agent.on_load_checkpoint(saved)
-    setup.agent.load_state_dict(saved["state_dict"])
-    return saved.get(type(setup.data).__qualname__, {})
 
 
 def _shrunk(config: Config, course: Course, episodes: int, root: str) -> Config:

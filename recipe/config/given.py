@@ -16,7 +16,7 @@ from recipe.config.arguments import SECTIONS, given_options, read_config, typed_
 
 ENVS = ("data.env", "data.val_env")
 _FUNCTIONS = ("advantages.estimator", "model.objective", "data.judge")
-_INSTANCES = ("data.strategy", "model.sampler", "model.critic", "trainer.")
+_INSTANCES = ("data.strategy", "data.teacher", "model.sampler", "model.critic", "trainer.")
 
 
 class GivenInPython:

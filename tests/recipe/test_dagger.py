@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 from datamodules import Episode, RolloutCallback, Turn
 from datamodules.demos.aggregate import Aggregate
 from datamodules.episode import turns_of
+from envs import Hosted
 from envs.errors import UserError
 from modules.model.backbone import POLICY
+from recipe import api
+from recipe.config.given import Given
 from recipe.runs.answers import add_answer, read_answers
 from tests.support import plain
 from tests.support.envs import ADVICE
@@ -203,6 +206,12 @@ def test_a_hosted_teacher_is_asked_once_about_each_state_even_across_a_crash(
     # It says what the expert says, so it teaches the same.
     assert torch.equal(weights(run.checkpoint), weights(unbroken.checkpoint))
     assert len(read_answers(run.path / "answers.jsonl")) == len(server.asked)
+
+
+def test_a_python_call_may_give_the_teacher_as_an_object(tiny_model):
+    teacher = Hosted(url="http://127.0.0.1:1/v1", model="m")
+    given = Given.of(DAGGER | {"model.base_model": tiny_model, "data.teacher": teacher})
+    assert api.configure("fit", given).data.teacher is teacher
 
 
 @pytest.mark.guard
