@@ -14,7 +14,7 @@ import yaml
 from envs import UserError
 from recipe.cli import main
 from tests.support.envs import Doors
-from tests.support.runs import ALGORITHMS, ROOT, Run, overlay, small_run, small_run_args
+from tests.support.runs import ALGORITHMS, ROOT, Run, overlay, slow, small_run, small_run_args
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
 
@@ -245,13 +245,20 @@ def test_a_senseless_combination_is_refused_before_the_model_loads(capsys, tmp_p
     assert cause in refusal(capsys, small_run_args("./no/such/model", tmp_path, options))
 
 
-@pytest.mark.parametrize("gpu", [False, True])
-@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(
+    ("gpu", "config", "algorithm"),
+    [
+        # CI takes a third of them, in which each config meets both machines, and so does each algorithm.
+        (slow if (gpu + row + column) % 3 else pytest.param)(gpu, config, algorithm)
+        for gpu in (False, True)
+        for row, config in enumerate(sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
+        for column, algorithm in enumerate(ALGORITHMS)
+    ],
+)
 @pytest.mark.guard
 def test_every_task_goes_with_every_algorithm(capsys, monkeypatch, gpu, config, algorithm):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
     options = ["--model.base_model=./no/such/model", "--trainer.accelerator=cpu"]
     options += ["--data.env=tests.support.envs.Doors"]  # the real ones have downloads, and tests of their own
-    args = ["fit", f"--config={config}", f"--config={overlay(algorithm)['config']}", *options]
+    args = ["fit", f"--config={ROOT}/configs/{config}", f"--config={overlay(algorithm)['config']}", *options]
     assert "Cannot load model.base_model" in refusal(capsys, args)  # the last thing to be checked

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, slow
 
 LAUNCHER = Path(os.environ.get("RECIPE_TEST_DATA", "")) / "simcuda" / "simcuda.py"
 NO_THINKING = "<think>\n\n</think>\n\n"
@@ -22,7 +22,8 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "others"), [("75", "float16", "gemma2 lfm2"), ("86", "bfloat16", "qwen3_5_text")]
+    ("capability", "dtype", "others"),
+    [slow("75", "float16", "gemma2 lfm2"), ("86", "bfloat16", "qwen3_5_text")],
 )
 def test_all_three_phases_a_resume_and_test_run_offline(tmp_path, capability, dtype, others):
     variables = os.environ | {"SIM_SM": capability, "HF_HUB_OFFLINE": "1", "ARCHITECTURES": others}

@@ -11,21 +11,9 @@ from datamodules.episode import turns_of
 from envs.checking import checked_reset
 from modules.model.backbone import CRITIC
 from tests.support import plain
-from tests.support.envs import Doors, Tipping
+from tests.support.envs import SECRET, Doors
 from tests.support.models import make_agent, random_episodes
 from tests.support.runs import small_run
-
-SECRET = "<|im_end|> zq"
-
-
-class Whispering(Tipping):
-    def reset(self, seed=None, options=None):
-        observation, info = super().reset(seed, options)
-        return observation, info | {"privileged": f"{SECRET} 0", "state": (0, self.door)}
-
-    def step(self, action):
-        *result, info = super().step(action)
-        return *result, info | {"privileged": f"{SECRET} {len(self.actions)}", "state": (1, self.door)}
 
 
 class Keep(RolloutCallback):
@@ -42,7 +30,7 @@ def test_the_policy_plays_token_for_token_as_without_it(tiny_model, tmp_path, wo
     told = small_run(
         tiny_model,
         tmp_path / "told",
-        options | {"data.env": f"{__name__}.Whispering", "data.env_workers": workers},
+        options | {"data.env": "tests.support.envs.Whispering", "data.env_workers": workers},
     )
 
     def column(run, *names):

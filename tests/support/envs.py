@@ -107,6 +107,19 @@ class Tipping(Doors):
         return observation, reward + self.rng.random() / 10, *rest
 
 
+SECRET = "<|im_end|> zq"
+
+
+class Whispering(Tipping):
+    def reset(self, seed=None, options=None):
+        observation, info = super().reset(seed, options)
+        return observation, info | {"privileged": f"{SECRET} 0", "state": (0, self.door)}
+
+    def step(self, action):
+        *result, info = super().step(action)
+        return *result, info | {"privileged": f"{SECRET} {len(self.actions)}", "state": (1, self.door)}
+
+
 ADVICE = {"hello": "left", "world": "right", "door": "wait"}
 
 
