@@ -17,7 +17,9 @@ def standard_error(values: Sequence[float], clusters: Sequence[Hashable]) -> flo
 
 
 def differing(values: Sequence[float], clusters: Sequence[Hashable]) -> int:
-    """How many clusters hold a value other than the commonest one."""
-    rounded = [round(value, 9) for value in values]
-    usual = mode(rounded)
-    return len({cluster for value, cluster in zip(rounded, clusters, strict=True) if value != usual})
+    """How many clusters have a mean other than the commonest one. Only those give the standard error."""
+    members = defaultdict(list)
+    for value, cluster in zip(values, clusters, strict=True):
+        members[cluster].append(value)
+    means = [round(fmean(own), 9) for own in members.values()]
+    return len(means) - means.count(mode(means))
