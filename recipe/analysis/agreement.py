@@ -14,13 +14,25 @@ MIN_CLUSTERS = 5
 ROUNDING, RELATIVE_ROUNDING = 1e-9, 1e-6
 
 
+def rounding_of(figures: ArrayLike) -> float:
+    return float(ROUNDING + RELATIVE_ROUNDING * np.abs(figures).max())
+
+
 def varies(figures: ArrayLike) -> bool:
-    return bool(np.ptp(figures) > ROUNDING + RELATIVE_ROUNDING * np.abs(figures).max())
+    return bool(np.ptp(figures) > rounding_of(figures))
 
 
 def correlation(first: ArrayLike, second: ArrayLike) -> float | None:
     """Pearson's. None if a side is constant."""
     return float(np.corrcoef(np.array([first, second]))[0, 1]) if varies(first) and varies(second) else None
+
+
+def without_one(first: ArrayLike, second: ArrayLike) -> float:
+    """The correlation without the pair that changes it most. A side that is then constant makes it 0."""
+    pairs = np.array([first, second])
+    whole = correlation(*pairs) or 0.0
+    others = (correlation(*np.delete(pairs, place, 1)) or 0.0 for place in range(pairs.shape[1]))
+    return max(others, key=lambda other: abs(other - whole))
 
 
 def correlation_interval(

@@ -20,6 +20,7 @@ from modules.algorithm.choices import Algorithm
 from modules.algorithm.credit import Credit, units_of
 from modules.algorithm.objectives import Level
 from recipe.analysis.agreement import ceiling, correlation, correlation_interval, varies
+from recipe.analysis.trust import verdict
 
 KINDS = ("value", "advantage")
 SPLITS = 20  # of the forks into halves; the ceiling from a single one is noisy itself
@@ -88,6 +89,7 @@ def audit(agent: Agent, data: RolloutDataModule, count: int, forks: int) -> dict
         if turns[0][kind] is not None
     }
     return {
+        **verdict(turns, clusters),
         "estimator": aim.credit.estimator,
         "gamma": aim.credit.gamma,
         "gamma_per": aim.step,

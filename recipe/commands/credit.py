@@ -12,7 +12,7 @@ from datamodules.checks import require_positive
 from envs.errors import UserError, printable
 from modules.algorithm.credit import Credit
 from recipe import api
-from recipe.analysis.agreement import MIN_CLUSTERS, varies
+from recipe.analysis.agreement import MIN_CLUSTERS, without_one
 from recipe.analysis.audit import KINDS, audit
 from recipe.analysis.results import text_table
 from recipe.build import Setup, set_up
@@ -24,6 +24,7 @@ from recipe.runs.folder import StoredRun
 from recipe.runs.locating import policy_of
 
 CREDIT_FORMAT = 1
+SWAY = 0.2  # of a correlation by one turn, from which the summary tells of it
 
 
 def credit(
@@ -102,33 +103,30 @@ def _from_to(interval: tuple[float, float] | None) -> str:
 def _summary(found: dict[str, Any]) -> str:
     gamma, step = found["gamma"], {"turn": "turn", "token": "reply token"}[found["gamma_per"]]
     discount = "not discounted" if gamma == 1 else f"discounted by {gamma:g} a {step}"
-    return f"{_verdict(found)} The forks' returns are {discount}, as this estimator's are."
+    details = [*_of_correlation(found), f"The forks' returns are {discount}, as this estimator's are."]
+    return f"{found['verdict']}\n{' '.join(details)}"
 
 
-def _verdict(found: dict[str, Any]) -> str:
-    """Of the advantages, which are what the policy learns from."""
+def _of_correlation(found: dict[str, Any]) -> Iterator[str]:
     correlation, interval, ceiling = (
         found[name]["advantage"] for name in ("correlations", "intervals", "ceilings")
     )
-    if not varies([turn["forked_advantage"] for turn in found["turns"]]):
-        return "The forks found no turn better or worse than another, so there is no credit to check."
     if correlation is None:
-        return (
-            f"{found['estimator']} gave every turn the same credit, so it has no correlation with the forks."
-        )
+        return
     if interval:
         doubt = f"95% interval {_from_to(interval)}"
     elif found["clusters"] < MIN_CLUSTERS:
         doubt = f"an interval needs episodes of {MIN_CLUSTERS} independent tasks"
     else:
         doubt = "it rests on one task or cluster, so an interval needs more --episodes"
+    turns = found["turns"]
+    rest = without_one(*([turn[name] for turn in turns] for name in ("advantage", "forked_advantage")))
+    but = f", but {rest:.2f} without one turn of the {len(turns)}" * (abs(rest - correlation) >= SWAY)
+    whose = f"{found['estimator']}'s advantages"
+    yield f"The correlation of {whose} with the forks is {correlation:.2f} ({doubt}){but}."
     if ceiling is None:
-        best = "it takes --forks=2 or more to tell what perfect credit would score"
+        yield "It takes --forks=2 or more to tell what perfect credit would score."
     elif ceiling == 0:
-        best = "the forks are too noisy for even perfect credit to score well: raise --forks"
+        yield "The forks are too noisy for even perfect credit to score well: raise --forks."
     else:
-        best = f"0 is chance and perfect credit would score about {ceiling:.2f} against these forks"
-    return (
-        f"The credit that {found['estimator']} gives a turn has a correlation of {correlation:.2f} ({doubt}) "
-        f"with how much that turn really helped, where {best}."
-    )
+        yield f"The forks are noisy too, so perfect credit would have a correlation of about {ceiling:.2f}."
