@@ -36,9 +36,9 @@ function element(tag, className, ...children) {
   return node;
 }
 
-function addFigure(title, className) {
+function addFigure(title, className, grid = "charts") {
   const plot = element("div", "plot");
-  byId("charts").append(element("figure", className, element("figcaption", "", title), plot));
+  byId(grid).append(element("figure", className, element("figcaption", "", title), plot));
   return plot;
 }
 
@@ -54,7 +54,7 @@ function draw(plot, traces, layout) {
 const asLabel = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
 function curveTraces(run, index, metric) {
-  const points = run.curves[metric];
+  const points = run.curves[metric] ?? [];
   const column = (place, from = points) => from.map((point) => point[place]);
   const line = {
     x: column(0), y: column(1), name: asLabel(run.name), meta: index,
@@ -64,8 +64,8 @@ function curveTraces(run, index, metric) {
   };
   const ranged = points.filter((point) => point.length > 2);
   if (ranged.length === 1) {
-    const [[, value, low, high]] = ranged;
-    line.error_y = { array: [high - value], arrayminus: [value - low], color: colour(index), thickness: 1 };
+    const reach = (end) => points.map((point) => (point.length > 2 ? Math.abs(point[end] - point[1]) : null));
+    line.error_y = { array: reach(3), arrayminus: reach(2), color: colour(index), thickness: 1 };
   }
   if (ranged.length < 2) return [line];
   const band = {
@@ -74,6 +74,23 @@ function curveTraces(run, index, metric) {
     mode: "none", fill: "toself", fillcolor: colour(index, Math.min(0.15, 0.4 / RUNS.length)), hoverinfo: "skip", meta: index,
   };
   return [band, line];
+}
+
+// Each split's success is followed by its pass@k.
+function chartsOfRuns() {
+  const metrics = new Set(RUNS.flatMap((run) => Object.keys(run.curves)));
+  const passes = [...metrics].filter((metric) => /^\w+\/pass@\d+$/.test(metric)).sort((a, b) => a.split("@")[1] - b.split("@")[1]);
+  return Object.entries(CHARTS).flatMap(([metric, title]) => {
+    const own = passes.filter((one) => one.replace(/pass@\d+/, "success") === metric);
+    return [[metric, title], ...own.map((one) => [one, title.replace("success", one.split("/")[1])])];
+  });
+}
+
+function partTraces(run, index, part) {
+  const [[training], [validation]] = ["train", "val"].map((split) => curveTraces(run, index, `${split}/${part}`));
+  const named = (trace, split) => ({ ...trace, hovertemplate: `${split}, ${trace.hovertemplate}` });
+  const faint = { opacity: 0.45, line: { ...training.line, width: 1 }, marker: { size: 4, symbol: "circle-open" } };
+  return [named({ ...training, ...faint }, "training"), named(validation, "validation")];
 }
 
 function drawCurves() {
@@ -93,14 +110,18 @@ function drawCurves() {
   }));
   const margin = Math.max(0.5, last / 50);
   // All figures take their places in the grid first, since Plotly measures them.
-  const figures = Object.entries(CHARTS)
-    .filter(([metric]) => RUNS.some((run) => run.curves[metric].length))
+  const figures = chartsOfRuns()
+    .filter(([metric]) => RUNS.some((run) => run.curves[metric]?.length))
     .map(([metric, title]) => [metric, addFigure(title)]);
+  const parts = [...new Set(RUNS.flatMap((run) => run.parts ?? []))].map((part) => [part, addFigure(part, "", "parts")]);
+  const xaxis = { range: [-1 - margin, last + margin], zeroline: false, dtick: last < 8 ? 1 : undefined };
   for (const [metric, plot] of figures) {
-    const yaxis = /(success|win_rate)$/.test(metric) ? { tickformat: ".0%", hoverformat: ".1%" } : {};
-    if (/clip_fraction|entropy|loss|turns|success/.test(metric)) yaxis.rangemode = "tozero";
-    const xaxis = { range: [-1 - margin, last + margin], zeroline: false, dtick: last < 8 ? 1 : undefined };
+    const yaxis = /success|win_rate|pass@/.test(metric) ? { tickformat: ".0%", hoverformat: ".1%" } : {};
+    if (/clip_fraction|entropy|loss|turns|success|pass@/.test(metric)) yaxis.rangemode = "tozero";
     draw(plot, RUNS.flatMap((run, index) => curveTraces(run, index, metric)), { shapes, annotations, xaxis, yaxis });
+  }
+  for (const [part, plot] of parts) {
+    draw(plot, RUNS.flatMap((run, index) => partTraces(run, index, part)), { shapes, annotations, xaxis });
   }
 }
 

@@ -14,7 +14,10 @@ from recipe.runs.files import write_text
 Point = TypeVar("Point")
 
 CURVE_POINTS = 15_000
-SCRIPTS = {"page": ("curves", "search", "episode", "viewer", "page"), "study": ("curves", "study")}
+SCRIPTS = {
+    "page": ("curves", "search", "titles", "address", "episode", "pair", "viewer", "page"),
+    "study": ("curves", "study"),
+}
 
 WITH_INTERVALS = ("train/return", "val/return", "train/success", "val/success", "val/win_rate")
 CURVES = (

@@ -28,8 +28,7 @@ function drawCredit() {
     const [interval, ceiling] = [credit.intervals?.[kind], credit.ceilings?.[kind] ?? null];
     const title = `${credit.turns} turns' ${kind}s, ${credit.forks} forks each: correlation ${rounded(credit.correlations[kind])}`
       + (interval ? ` (${interval.map(rounded).join(" to ")})` : "") + (ceiling === null ? "" : `, ceiling ${rounded(ceiling)}`);
-    const plot = addFigure(`${RUNS.length > 1 ? `${name}, ` : ""}${credit.policy.endsWith(".ckpt") ? `${credit.policy}, ` : ""}${title}`, "");
-    byId("audits").append(plot.parentElement);
+    const plot = addFigure(`${RUNS.length > 1 ? `${name}, ` : ""}${credit.policy.endsWith(".ckpt") ? `${credit.policy}, ` : ""}${title}`, "", "audits");
     const ends = [Math.min(...x, ...y), Math.max(...x, ...y)];
     const line = { x: ends, y: ends, mode: "lines", line: { color: "#b8bfc9", width: 1 }, hoverinfo: "skip" };
     const points = { x, y, mode: "markers", marker: { color: colour(index, 0.55) }, hoverinfo: "x+y" };

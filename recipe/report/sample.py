@@ -2,26 +2,26 @@
 
 import itertools
 import json
-import math
 import random
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from envs.errors import UserError
-from envs.messages import spell_call
 from recipe.config.scrubbing import scrubbed_json
+from recipe.report.plays import Play, batches_of_plays
+from recipe.report.shown import MAX_CHARS, MAX_TURNS, shown
 from recipe.runs.folder import StoredRun
 
 EPISODE_FORMAT = 1  # the newest that this reads; importing the writer's would import torch
 MAX_FILES = {"train": 40, "val": 16, "test": 1}
 MAX_EPISODES = 4000
 EPISODES_A_FILE = 4  # or fewer files are chosen
-MAX_CHARS, MAX_TURNS = 4000, 100
-TURN_NUMBERS = ("reward", "kl_penalty", "value", "advantage")
 
 File = tuple[str, int, Path]
+Place = tuple[int, int]  # a line's number and offset
+Draw = tuple[Place, dict[str, Any]]  # with what the rest of its file says about it
 
 
 def sample_episodes(run: StoredRun, milestones: list[float], budget: int) -> dict[str, Any]:
@@ -29,22 +29,20 @@ def sample_episodes(run: StoredRun, milestones: list[float], budget: int) -> dic
     every_file = chosen = list(run.episode_files())
     if sum(_size(path) for *_, path in every_file) > budget:
         newest = max(every_file, key=lambda file: (file[0] == "train", file[1]))
-        sizes = [
-            _bytes(episode) for episode in itertools.islice(_shuffled(newest, _line_starts(newest[2])), 8)
-        ]
+        sizes = list(map(_bytes, _episodes(newest, _drawn(newest)[:8])))
         affordable = budget * len(sizes) / max(1, sum(sizes))
         chosen = _spread(every_file, milestones, affordable / EPISODES_A_FILE / sum(MAX_FILES.values()))
     latest = max((file for file in chosen if file[0] == "train"), default=None)
     chosen = sorted(chosen, key=lambda file: (file != latest, file[0] != "val" or file[1] not in milestones))
-    lines = {file: _line_starts(file[2]) for file in chosen}
-    rounds = itertools.zip_longest(*(_shuffled(file, starts) for file, starts in lines.items()))
+    lines = {file: _drawn(file) for file in chosen}
+    rounds = itertools.zip_longest(*(_episodes(file, draws) for file, draws in lines.items()))
     episodes, spent = [], 0
     for episode in itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), MAX_EPISODES):
         if (spent := spent + _bytes(episode)) > budget:
             break
         episodes.append(episode)
     used = {(episode["split"], episode["epoch"]) for episode in episodes}
-    held = sum(len(starts) for file, starts in lines.items() if file[:2] in used)
+    held = sum(len(draws) for file, draws in lines.items() if file[:2] in used)
     note = f"All {held:,} episodes are here."
     if is_sample := len(used) < len(every_file) or len(episodes) < held:
         note = (
@@ -75,105 +73,52 @@ def _size(path: Path) -> int:
     return 0
 
 
-def _line_starts(path: Path) -> list[tuple[int, int]]:
-    """The number and the offset of each line that holds something."""
-    starts, offset = [], 0
+def _lines(path: Path) -> Iterator[tuple[Place, bytes]]:
+    """Those that hold something."""
+    offset = 0
     with suppress(FileNotFoundError), path.open("rb") as file:
         for number, line in enumerate(file, start=1):
-            starts += [(number, offset)] * bool(line.strip())
+            if line.strip():
+                yield (number, offset), line
             offset += len(line)
-    return starts
 
 
-def _shuffled(file: File, starts: list[tuple[int, int]]) -> Iterator[dict[str, Any]]:
-    """Files of equal length are shuffled alike."""
+def _drawn(file: File) -> list[Draw]:
+    """All its lines in a random order, which is the same for files of one shape."""
+    split, _, path = file
+    if split == "val":
+        plays = {}
+        for place, line in _lines(path):
+            with _reading(path, place[0]):
+                plays[place] = Play.of(_parsed(line))
+        batches = batches_of_plays(plays)
+    else:
+        batches = [[(place, {})] for place, _ in _lines(path)]
+    return [draw for batch in random.Random(0).sample(batches, len(batches)) for draw in batch]
+
+
+def _episodes(file: File, draws: list[Draw]) -> Iterator[dict[str, Any]]:
     split, epoch, path = file
-    for number, offset in random.Random(0).sample(starts, len(starts)):
+    for (number, offset), more in draws:
         try:
-            with path.open("rb") as lines:
+            with _reading(path, number), path.open("rb") as lines:
                 lines.seek(offset)
-                row = json.loads(scrubbed_json(lines.readline().decode()))  # an older run may hold a key
-            if row["format"] > EPISODE_FORMAT:
-                raise ValueError(
-                    f"it has format {row['format']}, and this release reads up to {EPISODE_FORMAT}"
-                )
-            shown = _shown(row)
+                episode = shown(_parsed(lines.readline()))
         except FileNotFoundError:
             return
-        except (ValueError, LookupError, TypeError) as error:
-            raise UserError(f"{path}, line {number}, is not an episode: {error}") from error
-        yield {"split": split, "epoch": epoch, "line": number, **shown}
+        yield {"split": split, "epoch": epoch, "line": number, **episode, **more}
 
 
-def _shown(row: dict[str, Any]) -> dict[str, Any]:
-    turns = [
-        {
-            "number": number,
-            **{
-                name: _clipped(turn[name])
-                for name in ("observation", "reply", "teacher_reply")
-                if name in turn
-            },
-            **(
-                {"action": _clipped(turn["action"])}
-                if turn["action"] != turn["reply"].strip() and "tool_calls" not in turn
-                else {}
-            ),
-            **(
-                {"calls": _clipped("\n".join(map(spell_call, turn["tool_calls"])))}
-                if "tool_calls" in turn
-                else {}
-            ),
-            **({"results": True} if turn.get("observation_role") == "tool" else {}),
-            **{name: _rounded(turn[name]) for name in TURN_NUMBERS if turn.get(name) is not None},
-        }
-        for number, turn in enumerate(row["turns"], start=1)
-        if not MAX_TURNS // 2 < number <= len(row["turns"]) - MAX_TURNS // 2
-    ]
-    return {
-        **{name: row[name] for name in ("phase", "end", "success")},
-        **{
-            name: _clipped(str(row[name]))
-            for name in ("task", "env", "error", "final_observation")
-            if name in row
-        },
-        **({"verdict": _clipped(_in_words(row["judge"]))} if "judge" in row else {}),
-        **_extremes(row["turns"]),
-        "return": _rounded(row["return"]),
-        "turns": turns,
-    }
+def _parsed(line: bytes) -> dict[str, Any]:
+    row = json.loads(scrubbed_json(line.decode()))  # an older run may hold a key
+    if row["format"] > EPISODE_FORMAT:
+        raise ValueError(f"it has format {row['format']}, and this release reads up to {EPISODE_FORMAT}")
+    return row
 
 
-def _in_words(verdict: dict[str, Any]) -> str:
-    if "fault" in verdict:
-        return f"No verdict. {verdict['fault']}"
-    results = {0: "lost", 0.5: "tied", 1: "won"}
-    if "score" in verdict:
-        text = f"Score {verdict['score']:.4g}."
-    elif "orders" in verdict:
-        first, second = (results[share] for share in verdict["orders"])
-        text = f"Against the start of RL, it {first} when shown first, and {second} when shown second."
-    else:
-        text = f"Against the start of RL, it {results[verdict['win']]} with no need of the judge."
-    return "\n".join([text + " It was cut for the judge." * ("cut" in verdict), *verdict.get("reasons", ())])
-
-
-def _extremes(turns: list[dict[str, Any]]) -> dict[str, int]:
-    """The numbers of the turns with the most and the least credit, where those differ."""
-    credit = {n: turn["advantage"] for n, turn in enumerate(turns, 1) if turn.get("advantage") is not None}
-    if len(set(credit.values())) < 2:
-        return {}
-    return {
-        "most_credited": max(credit, key=credit.__getitem__),
-        "least_credited": min(credit, key=credit.__getitem__),
-    }
-
-
-def _clipped(text: str) -> str:
-    if len(text) <= MAX_CHARS:
-        return text
-    return f"{text[: MAX_CHARS // 2]}\n[… {len(text) - MAX_CHARS:,} characters …]\n{text[-MAX_CHARS // 2 :]}"
-
-
-def _rounded(value: float) -> float | None:
-    return float(f"{value:.4g}") if math.isfinite(value) else None
+@contextmanager
+def _reading(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path}, line {number}, is not an episode: {error}") from error

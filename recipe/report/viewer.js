@@ -1,116 +1,113 @@
-// The list of episodes and the pair. The address holds their whole state, and `show` draws what it says.
+// The list of episodes, with its filters and keys, and the episode that is chosen.
 "use strict";
 
 const PAGE = 200;
 const ALL = "all";
-const FILTERS = ["split", "epoch", "outcome", "search"];
-const PAIR = ["pair-task", "pair-before", "pair-after"];
-const distinct = (values) => [...new Set(values)];
+const FAILURES = ["no success", "cut short", "error"];
+const STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 };
 const counted = (count) => count.toLocaleString("en");
-const idOf = (episode) => `${episode.split}.${episode.epoch}.${episode.line}`;
-const address = () => new URLSearchParams(location.hash.includes("=") ? location.hash.slice(1) : "");
-const note = (text) => element("p", "note", text);
-
-function go(changes, how = "pushState") {
-  const state = address();
-  for (const [name, value] of Object.entries(changes)) {
-    if (value === null || value === "") state.delete(name);
-    else state.set(name, value);
-  }
-  history[how](null, "", `#${state}`);
-  show();
-}
-
-// Returns the chosen value, which is `usual` or the first if the address names none of the options.
-function fill(id, options, usual) {
-  const select = byId(id);
-  select.replaceChildren(...options.map(([value, label]) => new Option(label, value)));
-  const offered = [address().get(id), String(usual)].find((one) => options.some(([value]) => String(value) === one));
-  if (offered !== undefined) select.value = offered;
-  return select.value;
-}
-
-const epochOptions = (run, episodes) => [...new Map(episodes.map((episode) => [episode.epoch, epochName(run, episode)]))];
 const withAll = (names) => [ALL, ...distinct(names).sort()].map((name) => [name, name]);
+let listed = [];
+
+// A new episode is read from its top, however far down the last one was.
+function choose(changes, how) {
+  go({ episode: null, turn: null, at: "episodes", ...changes }, how);
+  if (byId("episode").getBoundingClientRect().top < 0) byId("episodes").scrollIntoView();
+}
 
 function listItem(run, episode, search, isChosen) {
-  const strip = element("span", "strip", ...episode.turns.map((turn) => {
-    const cell = element("i");
-    cell.style.background = creditColour(run, turn, 1);
-    return cell;
-  }));
   const when = episode.epoch < 0 ? unnumbered(run) : `epoch ${episode.epoch}`;
-  const facts = element("span", "", `return ${number(episode.return)} · ${episode.split}, ${when}`);
-  const task = element("small", "", element("span", "task", episode.task), " · ", ...snippet(episode, search));
-  const item = element("button", "", element("span", "line", outcomeTag(episode), facts), task, strip);
-  item.ariaPressed = String(isChosen);
-  item.onclick = () => go({ episode: idOf(episode) });
-  return item;
+  const facts = element("small", "", `${returnOf(episode)} · ${episode.split}, ${when}`);
+  const item = button(
+    "", () => choose({ episode: idOf(episode) }),
+    element("span", "title", titleOf(run, episode)), element("span", "line", outcomeTag(run, episode), facts),
+    snippet(episode, search), strip(run, episode, search),
+  );
+  Object.assign(item.dataset, { episode: idOf(episode), task: episode.task });
+  return Object.assign(item, { ariaPressed: String(isChosen), tabIndex: isChosen ? 0 : -1 });
+}
+
+function outcomeOptions(outcomes) {
+  const present = (names) => names.filter((name) => outcomes.includes(name));
+  const failures = present(FAILURES).map((name) => [name, `– ${name}`]);
+  const plain = (...names) => present(names).map((name) => [name, name]);
+  return [[ALL, ALL], ...plain("success", "finished"), ["failure", "all failures"], ...failures, ...plain("demonstration")];
+}
+
+// Each filter that the address names, as a test of an episode.
+function filtersOf(run, search) {
+  const named = (id) => state.get(id) ?? ALL;
+  return {
+    split: (episode) => [ALL, episode.split].includes(named("split")),
+    epoch: (episode) => [ALL, String(episode.epoch)].includes(named("epoch")),
+    outcome: (episode) => [ALL, outcomeOf(run, episode)].includes(named("outcome"))
+      || (named("outcome") === "failure" && FAILURES.includes(outcomeOf(run, episode))),
+    search: search.accepts,
+  };
+}
+
+function readSearch() {
+  const scope = fill("in", [[ALL, "everything"], ["wrote", "what the agent wrote"], ["saw", "what the agent saw"]]);
+  try {
+    return parseSearch(state.get("search") ?? "", scope);
+  } catch (error) {
+    return { ...NO_SEARCH, accepts: () => false, fault: error.message };
+  }
 }
 
 function filtered(run, search) {
-  const split = fill("split", withAll(run.episodes.map((episode) => episode.split)));
-  const ofSplit = run.episodes.filter((episode) => [ALL, episode.split].includes(split));
-  const epoch = fill("epoch", [[ALL, ALL], ...epochOptions(run, ofSplit)]);
-  const outcome = fill("outcome", withAll(ofSplit.map(outcomeOf)));
-  return ofSplit.filter((episode) =>
-    [ALL, String(episode.epoch)].includes(epoch) && [ALL, outcomeOf(episode)].includes(outcome) && search.accepts(textsOf(episode)));
+  const filters = filtersOf(run, search);
+  fill("split", withAll(run.episodes.map((episode) => episode.split)));
+  const ofSplit = run.episodes.filter(filters.split);
+  fill("epoch", [[ALL, ALL], ...epochOptions(run, ofSplit)]);
+  fill("outcome", outcomeOptions(ofSplit.map((episode) => outcomeOf(run, episode))));
+  if (byId("search").value !== (state.get("search") ?? "")) byId("search").value = state.get("search") ?? "";
+  return ofSplit.filter((episode) => Object.values(filters).every((accepts) => accepts(episode)));
 }
 
 function showList(run) {
-  const [typed, linked, list] = [address().get("search") ?? "", address().get("episode"), byId("list")];
-  if (byId("search").value !== typed) byId("search").value = typed;
-  let [search, fault] = [{ ...NO_SEARCH, accepts: () => false }, null];
-  try {
-    search = parseSearch(typed);
-  } catch (error) {
-    fault = error.message;
-  }
-  const found = filtered(run, search);
-  const place = linked ? found.findIndex((episode) => idOf(episode) === linked) : 0;
-  const first = Math.max(0, place - (place % PAGE));
+  const linked = run.episodes.find((episode) => idOf(episode) === state.get("episode"));
+  // A link's episode wins over a filter that would hide it.
+  for (const [id, accepts] of Object.entries(filtersOf(run, readSearch()))) if (linked && !accepts(linked)) state.delete(id);
+  const [search, list] = [readSearch(), byId("list")];
+  listed = filtered(run, search);
+  const chosen = state.has("episode") ? linked : listed[0];
+  if (chosen) state.set("episode", idOf(chosen));
+  const first = PAGE * Math.floor(Math.max(0, listed.indexOf(chosen)) / PAGE);
   const whole = `${run.is_sample ? "a sample of " : ""}${counted(run.episodes.length)} episodes`;
-  byId("count").textContent = fault ?? `${counted(found.length)} of ${whole}`;
-  byId("pages").hidden = found.length <= PAGE;
-  byId("range").textContent = `${counted(first + 1)} to ${counted(Math.min(found.length, first + PAGE))}`;
-  for (const [id, target] of [["previous", found[first - PAGE]], ["next", found[first + PAGE]]]) {
-    Object.assign(byId(id), { disabled: !target, onclick: () => go({ episode: idOf(target) }) });
+  byId("count").textContent = search.fault ?? `${counted(listed.length)} of ${whole}`;
+  byId("pages").hidden = listed.length <= PAGE;
+  byId("range").textContent = `${counted(first + 1)} to ${counted(Math.min(listed.length, first + PAGE))}`;
+  for (const [id, target] of [["previous", listed[first - PAGE]], ["next", listed[first + PAGE]]]) {
+    Object.assign(byId(id), { disabled: !target, onclick: () => choose({ episode: idOf(target) }) });
   }
   const [scrolled, hadFocus] = [list.scrollTop, list.contains(document.activeElement)];
-  list.replaceChildren(...found.slice(first, first + PAGE).map((one) => listItem(run, one, search, one === found[place])));
+  list.replaceChildren(...listed.slice(first, first + PAGE).map((one) => listItem(run, one, search, one === chosen)));
   list.scrollTop = scrolled;
-  const item = list.children[place - first];
+  const item = list.querySelector("[aria-pressed=true]");
   if (item) reveal(item, list);
   if (item && hadFocus) item.focus({ preventScroll: true });
-  const absent = found.length ? "The episode that this link names is not in this page." : "No episode matches.";
-  byId("episode").replaceChildren(...(found[place] ? episodeCards(run, found[place], search) : [note(absent)]));
-  for (const box of byId("episode").querySelectorAll("pre:has(mark)")) reveal(box.querySelector("mark"), box);
+  showEpisode(run, chosen, search);
+}
+
+function showEpisode(run, episode, search) {
+  const box = byId("episode");
+  if (!episode) {
+    box.replaceChildren(note(state.has("episode") ? "The episode that this link names is not in this page." : "No episode matches."));
+    return;
+  }
+  const bar = episode.turns.length > 1 ? [turnBar(run, episode, search)] : [];
+  box.replaceChildren(episodeHead(run, episode, search), ...bar, ...turnCards(run, episode, search));
+  box.style.setProperty("--bar", `${bar[0]?.offsetHeight ?? 0}px`);
+  for (const own of box.querySelectorAll("[data-turn]")) own.classList.toggle("chosen", own.dataset.turn === state.get("turn"));
+  for (const text of box.querySelectorAll("pre:has(mark), .row:has(mark)")) reveal(text.querySelector("mark"), text);
 }
 
 // Scrolls the box alone, where scrollIntoView would move the page too.
 function reveal(inner, box) {
   const [own, outer] = [inner.getBoundingClientRect(), box.getBoundingClientRect()];
-  if (own.top < outer.top || own.bottom > outer.bottom) box.scrollTop += own.top - outer.top;
-}
-
-function showPair(run) {
-  const played = run.episodes.filter((episode) => episode.split === "val");
-  const epochs = epochOptions(run, played);
-  const earlier = fill("pair-before", epochs.slice(1).reverse(), run.end_of_sft);
-  const later = fill("pair-after", epochs.filter(([epoch]) => earlier && epoch > Number(earlier)));
-  const [before, after] = [earlier, later].map((epoch) => (
-    new Map(played.filter((episode) => String(episode.epoch) === epoch).reverse().map((episode) => [episode.task, episode]))));
-  const gain = (task) => after.get(task).return - before.get(task).return;
-  const tasks = [...after.keys()].filter((task) => before.has(task)).sort((a, b) => gain(b) - gain(a));
-  const label = (task) => `${number(before.get(task).return)} → ${number(after.get(task).return)}: ${task.slice(0, 60)}`;
-  const task = fill("pair-task", tasks.map((one) => [one, label(one)]));
-  byId("pair").hidden = !later;
-  byId("no-pair").hidden = Boolean(tasks.length);
-  for (const [id, name, side] of [["before", "Before", before], ["after", "After", after]]) {
-    const cards = tasks.length ? [element("h3", "side", name), ...episodeCards(run, side.get(task), NO_SEARCH)] : [];
-    cards.forEach((card, row) => { card.style.gridRow = row + 1; });
-    byId(id).replaceChildren(...cards);
-  }
+  if (own.top < outer.top) box.scrollTop += own.top - outer.top;
+  else if (own.bottom > outer.bottom) box.scrollTop += Math.min(own.top - outer.top, own.bottom - outer.bottom + 24);
 }
 
 function show() {
@@ -120,33 +117,41 @@ function show() {
   showPair(run);
 }
 
+// Up and down scroll the page, unless the list or the search has the focus.
+function stepOf(event) {
+  if (event.altKey || event.ctrlKey || event.metaKey || event.shiftKey || event.isComposing) return 0;
+  const isVertical = ["ArrowUp", "ArrowDown"].includes(event.key);
+  const isFree = isVertical ? event.target.closest("#list, #search") : !event.target.closest("input, select");
+  return (isFree && isInView(byId("episodes")) && STEPS[event.key]) || 0;
+}
+
+function startKeys() {
+  let last = 0;
+  addEventListener("keydown", (event) => {
+    const step = stepOf(event);
+    if (!step) return;
+    event.preventDefault();
+    if (event.repeat && event.timeStamp - last < 100) return; // browsers limit how often the address may change
+    last = event.timeStamp;
+    const next = listed[listed.findIndex((episode) => idOf(episode) === state.get("episode")) + step];
+    if (next) choose({ episode: idOf(next) }, "replaceState");
+  });
+}
+
 function startViewer() {
-  // What the controls show, since a choice that is no longer on offer must not come back later.
-  const shown = (ids) => Object.fromEntries(ids.map((id) => [id, byId(id).value === ALL && id !== "search" ? null : byId(id).value]));
   let isTyping = false;
-  for (const id of ["run", "split", "epoch", "outcome"]) {
-    byId(id).onchange = () => go({ ...shown(RUNS.length > 1 ? ["run", ...FILTERS] : FILTERS), episode: null });
+  for (const id of ["run", "split", "epoch", "outcome", "in"]) {
+    byId(id).onchange = () => choose({ [id]: byId(id).value === ALL ? null : byId(id).value });
   }
   byId("search").oninput = () => {
-    go({ ...shown(FILTERS), episode: null }, isTyping ? "replaceState" : "pushState");
+    choose({ search: byId("search").value }, isTyping ? "replaceState" : "pushState");
     isTyping = true;
   };
-  byId("search").onblur = () => { isTyping = false; };
-  byId("pair").onchange = () => go(shown(PAIR));
+  const endTyping = () => { isTyping = false; };
+  byId("search").onblur = endTyping;
+  addEventListener("popstate", endTyping);
   byId("filters").onsubmit = (event) => event.preventDefault();
-  for (const link of document.querySelectorAll("nav a")) {
-    link.onclick = (event) => {
-      event.preventDefault();
-      document.querySelector(link.hash).scrollIntoView();
-    };
-  }
-  window.onpopstate = window.onpageshow = () => {
-    isTyping = false;
-    show();
-  };
-  show();
-  const named = [...address().keys()];
-  if (named.length && performance.getEntriesByType("navigation")[0]?.type === "navigate") {
-    byId(named.every((name) => PAIR.includes(name)) ? "compare" : "episodes").scrollIntoView();
-  }
+  startKeys();
+  startPair();
+  startAddress();
 }

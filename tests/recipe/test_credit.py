@@ -19,8 +19,8 @@ from recipe.analysis.pairing import paired
 from recipe.cli import main
 from tests.recipe.test_cli import refusal
 from tests.recipe.test_exact_mdp import ON_FORKS, true_value
-from tests.recipe.test_report import browser, visit  # noqa: F401
 from tests.support.envs import Forks
+from tests.support.pages import browser, visit  # noqa: F401
 from tests.support.runs import overlay, slow, small_run
 
 GAMMA = 0.5
@@ -110,7 +110,7 @@ def test_a_run_with_no_critic_is_audited_from_its_adapter_too(tiny_model, tmp_pa
     run = small_run(tiny_model, tmp_path, options)
     found = audited(run, "--episodes=2", "--forks=2")
     assert (found["gamma"], found["gamma_per"], found["intervals"]["advantage"]) == (0.95, "turn", None)
-    assert "5 independent tasks" in found["summary"]
+    assert "5 independent tasks" in found["summary"] and found["ranking"]["interval"] is None
     with_critic = ["credit", str(run.path), "--config", overlay("turn_ppo")["config"]]
     assert "critic" in refusal(capsys, with_critic)
 
@@ -138,7 +138,7 @@ def test_the_report_shows_what_is_known_and_opens_an_older_audit(on_forks, visit
     )
     [caption], text = shown()
     assert caption.endswith(f"correlation –, ceiling {found['ceilings']['advantage']:.2f}")
-    assert "every turn the same credit" in found["summary"] in text
+    assert "every turn the same credit" in found["verdict"] in text
     found = audited(on_forks, "--episodes=5", "--forks=1")
     assert "({:.2f} to {:.2f})".format(*found["intervals"]["advantage"]) in shown()[0][1]
     assert "--forks=2" in found["summary"] and found["ceilings"] == {"value": None, "advantage": None}

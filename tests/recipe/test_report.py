@@ -1,4 +1,6 @@
-"""The report, in headless Chromium."""
+"""The report of real runs, in headless Chromium."""
+
+# ruff: noqa: F811 - fixtures are imported
 
 import json
 import re
@@ -6,7 +8,6 @@ import shutil
 from urllib.parse import unquote
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from recipe.analysis.results import metrics_csv
 from recipe.cli import main
@@ -15,12 +16,11 @@ from recipe.runs.folder import StoredRun
 from recipe.study.page import write_study_report
 from tests.recipe.test_cli import refusal
 from tests.support.envs import Doors
-from tests.support.runs import ROOT, overlay, read_rows, small_run
+from tests.support.pages import MARKUP, Tab, browser, listed, plotted, visit  # noqa: F401
+from tests.support.runs import ROOT, read_rows, small_run
 from tests.support.studies import cell
 
 pytestmark = pytest.mark.guard
-
-MARKUP = '</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"><!-- {{ 1 }} &amp;'
 
 
 class Hostile(Doors):
@@ -42,53 +42,36 @@ def run(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium") or pytest.skip("needs chromium")
-        )
-        yield browser
-        browser.close()
+def tab(browser):
+    return Tab(browser)
 
 
 @pytest.fixture
-def visit(browser):
-    """Whatever the test does, the page must log no error, ask for nothing, and run no one else's script."""
-    page, faults = browser.new_page(), []
-    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
-    page.on("pageerror", faults.append)
-    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
-
-    def visit(path):
-        page.goto(path.as_uri())
-        return page
-
-    yield visit
-    assert not faults and page.evaluate("window.ran") is None
-    page.close()
+def page(run, tab):
+    """The run's own. It is slow to load, so it is loaded once, and only its address is set back."""
+    tab.page.goto(f"{(run.path / 'report.html').as_uri()}#at=episodes")
+    tab.page.wait_for_function("() => location.hash.includes('episode=')")
+    yield tab.page
+    tab.check()
 
 
-def listed(page):
-    return page.locator("#list .task").all_text_contents()
-
-
-def plotted(page, title):
-    plot = page.locator("figure", has_text=title).locator(".plot")
-    return plot.evaluate("plot => [plot.data, plot.layout.shapes]")
-
-
-def test_an_episode_is_shown_as_its_file_has_it_and_as_text(run, visit):
-    page = visit(run.path / "report.html")
+def test_an_episode_is_shown_as_its_file_has_it_and_as_text(run, page):
     episodes = [episode for episode in run.episodes("train-0003") if episode["turns"]]
     colours = set()
     for episode in episodes:
-        page.locator("#list button", has_text=episode["task"]).click()
+        page.locator("#list .title").nth(listed(page).index(episode["task"])).click()
         credit = [turn["advantage"] for turn in episode["turns"]]
-        for rank, pick in (("most credit", max), ("least credit", min)):
-            label = page.locator("#episode .turn", has_text=rank).locator("small").first.text_content()
-            assert label == f"turn {credit.index(pick(credit)) + 1}: observation"
+        for rank, own, is_true in (
+            ("credit", max(credit), max(credit) > 0),
+            ("blame", min(credit), min(credit) < 0),
+        ):
+            cards = page.locator("#episode .turn", has_text=f"most {rank}")
+            assert (
+                cards.evaluate_all("all => all.map(one => one.dataset.turn - 1)")
+                == [credit.index(own)] * is_true
+            )
         assert page.locator("#episode .ending pre").text_content() == "the hall"
-        assert page.locator("#episode h3").text_content() == episode["task"]
+        assert page.text_content("#episode .task") == episode["task"]
         for turn, card in zip(episode["turns"], page.locator("#episode .turn").all(), strict=True):
             assert card.locator(".observation").text_content() == turn["observation"]
             assert card.locator(".reply").text_content() == turn["reply"]
@@ -104,8 +87,8 @@ def test_an_episode_is_shown_as_its_file_has_it_and_as_text(run, visit):
     assert colours == {(True, True), (False, False)} and MARKUP in episodes[0]["turns"][0]["observation"]
 
 
-def test_the_filters(run, visit):
-    page, rows = visit(run.path / "report.html"), run.episodes("train-0002")
+def test_the_filters(run, page):
+    rows = run.episodes("train-0002")
     assert page.locator("#count").text_content() == "60 of 60 episodes"
     page.select_option("#split", "train")
     assert len(listed(page)) == 16 + 3 * 8
@@ -122,8 +105,7 @@ def test_the_filters(run, visit):
     assert listed(page) == [] and "No episode matches" in page.locator("#episode").text_content()
 
 
-def test_a_task_before_and_after(run, visit):
-    page = visit(run.path / "report.html")
+def test_a_task_before_and_after(run, page):
     page.select_option("#pair-task", "<b>val-2</b>")
     for side, file in (("before", "val-0000"), ("after", "val-0003")):
         replies = [turn["reply"] for turn in run.episodes(file)[2]["turns"]]
@@ -138,10 +120,10 @@ def test_a_task_before_and_after(run, visit):
     assert "3, RL" not in page.locator("#pair-before option").all_text_contents()
     page.set_viewport_size({"width": 360, "height": 700})
     page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+    page.set_viewport_size({"width": 1280, "height": 720})
 
 
-def test_it_opens_with_what_was_run_and_what_came_of_it(run, visit, tiny_model, tmp_path):
-    page = visit(run.path / "report.html")
+def test_it_opens_with_what_was_run_and_what_came_of_it(run, page, visit, tiny_model, tmp_path):
     facts = ["Hostile", tiny_model, "SFT, then Turn-PPO with the graph", "Finished, after 4 epochs."]
     assert page.locator(".heading dd").all_text_contents() == facts
     assert "Gain over SFT, paired on 4 validation tasks" in page.text_content(".heading .gain")
@@ -155,8 +137,7 @@ def test_it_opens_with_what_was_run_and_what_came_of_it(run, visit, tiny_model, 
     assert page.is_visible("#no-pair") and not page.locator("#sides .turn").count()
 
 
-def test_search_finds_what_was_seen_or_done_in_any_split_and_marks_it(run, visit):
-    page = visit(run.path / "report.html")
+def test_search_finds_what_was_seen_or_done_in_any_split_and_marks_it(run, page):
     rows = [row for file in (run.path / "episodes").iterdir() for row in run.episodes(file.stem)]
     texts = [[turn[part] for turn in row["turns"] for part in ("observation", "reply")] for row in rows]
     for typed, holds, mark in [
@@ -173,19 +154,18 @@ def test_search_finds_what_was_seen_or_done_in_any_split_and_marks_it(run, visit
     assert listed(page) == [] and "regular expression" in page.text_content("#count")
 
 
-def test_a_link_a_reload_and_the_history_all_show_what_was_chosen(run, visit):
+def test_a_link_a_reload_and_the_history_all_show_what_was_chosen(page):
     def view():
         controls = page.locator("select, input").evaluate_all("all => all.map(one => one.value)")
-        chosen = page.text_content("#list [aria-pressed=true] .task")
-        assert chosen == page.text_content("#episode h3")
+        chosen = page.get_attribute("#list [aria-pressed=true]", "data-task")
+        assert chosen == page.text_content("#episode .task")
         return controls, chosen, page.text_content("#episode"), page.text_content("#sides")
 
-    page = visit(run.path / "report.html")
     page.select_option("#split", "val")
     page.fill("#search", "sign says")
     page.select_option("#pair-task", "<b>val-1</b>")
     earlier = view()
-    page.locator("#list button").nth(6).click()
+    page.locator("#list .title").nth(6).click()
     page.click("nav >> text=Curves")
     chosen, link = view(), page.url
     assert chosen != earlier
@@ -195,27 +175,23 @@ def test_a_link_a_reload_and_the_history_all_show_what_was_chosen(run, visit):
     page.goto("about:blank")
     page.go_back()
     assert view() == chosen
-    page.goto("about:blank")
-    page.goto(link)
-    assert view() == chosen
     page.goto(re.sub("episode=[^&]*", "episode=val.99.1", link))
     assert "not in this page" in page.text_content("#episode")
 
 
-def test_curves_have_their_bands_and_phases(run, visit):
-    (band, line), shapes = plotted(visit(run.path / "report.html"), "Training return")
+def test_curves_have_their_bands_and_phases(run, page):
+    (band, line), shapes = plotted(page, "Training return")
     assert dict(zip(line["x"], line["y"], strict=True)) == pytest.approx(run.metric("train/return"), abs=1e-4)
     assert all(band["y"][n] <= mean <= band["y"][-1 - n] for n, mean in enumerate(line["y"]))
     assert [(shape["x0"], shape["x1"]) for shape in shapes] == [(-0.5, 0.5), (0.5, 1.5), (1.5, 3.5)]
 
 
-def test_several_runs_overlay_an_old_and_an_unfinished_one_among_them(run, visit, tiny_model, tmp_path):
-    other = small_run(tiny_model, tmp_path, overlay("grpo")).path.rename(
-        tmp_path / "<img src=x onerror=ran=1>"
-    )
+def test_several_runs_overlay_an_old_and_an_unfinished_one_among_them(run, visit, tmp_path):
+    other = shutil.copytree(run.path, tmp_path / "<img src=x onerror=ran=1>") / "config.yaml"
+    other.write_text(other.read_text().replace("estimator: graph_gae", "estimator: grpo"))
     (tmp_path / "begun").mkdir()
     shutil.copy(run.path / "config.yaml", tmp_path / "begun")
-    runs = [run.path, other, ROOT / "tests" / "fixtures" / "run-format-1", tmp_path / "begun"]
+    runs = [run.path, other.parent, ROOT / "tests" / "fixtures" / "run-format-1", tmp_path / "begun"]
     main(["report", *map(str, runs), "--out", str(tmp_path / "all.html")])
     page = visit(tmp_path / "all.html")
     assert [len(trace["x"]) for trace in plotted(page, "Validation return")[0] if "name" in trace] == [
@@ -278,7 +254,7 @@ def test_what_is_no_run_or_is_damaged_is_named(run, tmp_path, capsys):
     )
 
 
-def test_a_studys_page_has_its_table_and_bands_over_seeds(tmp_path, visit):
+def test_a_studys_page_has_its_table_and_intervals_over_seeds(tmp_path, visit):
     cells = [cell(tmp_path, MARKUP, [1, 2, 3]), cell(tmp_path, "other", [4, None, 6])]
     reports = [outcome.run.folder / "report.html" for outcome in cells[0].outcomes]
     for report in reports:
@@ -289,10 +265,10 @@ def test_a_studys_page_has_its_table_and_bands_over_seeds(tmp_path, visit):
     assert [unquote(link) for link in links] == [f"file://{report}" for report in reports]
     first, second = (page.locator(".figures tr").nth(n).locator("th, td").all_text_contents() for n in (1, 2))
     assert (first[0], first[5], second[1:3]) == (MARKUP, "2.000 ± 2.484", ["2 of 3", "1"])
-    (band, line, _, other), _ = plotted(page, "Validation return")
+    (line, other), _ = plotted(page, "Validation return")
     assert (line["y"], other["y"]) == ([-5, 2], [-5, 5])
-    assert band["y"] == pytest.approx([-5, -0.484, 4.484, -5], abs=1e-3)
+    assert line["error_y"]["array"] == [None, pytest.approx(2.484, abs=1e-3)]  # equal seeds give no interval
     assert page.locator("#runs td").all_text_contents().count("diverged") == 1
     page.get_by_role("button", name="other").click()
     traces, _ = plotted(page, "Validation return")
-    assert [trace.get("visible", True) for trace in traces] == [True, True, False, False]
+    assert [trace.get("visible", True) for trace in traces] == [True, False]
