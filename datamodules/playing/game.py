@@ -4,11 +4,11 @@ import random
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from datamodules.chat.transcript import digest
-from datamodules.episode import End, Episode
+from datamodules.episode import End, Episode, Turn
 from datamodules.playing.conversation import Conversation
 from datamodules.playing.exchange import Answer, Exchange
 from datamodules.playing.guard import Opening
@@ -97,6 +97,12 @@ class Game:
 
     def _state(self) -> str | None:
         return digest(self.info["state"]).hex() if "state" in self.info else None
+
+    def with_open_turn(self) -> Episode:
+        """A copy of the episode so far, which ends with the turn that awaits its reply."""
+        turn = Turn("", "", "", 0.0, self.context_ids, [])
+        turn.privileged_ids = self._privileged_ids(self.context_ids)
+        return replace(self.episode, turns=[*self.episode.turns, turn])
 
     def _privileged_ids(self, context_ids: list[int]) -> list[int]:
         """As many as the context has room for."""

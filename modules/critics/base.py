@@ -39,6 +39,10 @@ class Critic(nn.Module, ABC):
         """
         return None
 
+    def revised(self, episode: Episode, value: float) -> float:
+        """The last turn's value in an episode that is still in play, where `forward` gave it `value`."""
+        return value
+
     def values(
         self, scorer: Scorer, turns: Sequence[Turn], level: Level
     ) -> Iterator[tuple[list[Turn], Tensor]]:

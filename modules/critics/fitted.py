@@ -57,6 +57,10 @@ class FittedCritic(TrainedCritic):
         self.fit_evidence.copy_(torch.from_numpy(KEPT * evidence))
         return torch.from_numpy(values)
 
+    def revised(self, episode: Episode, value: float) -> float:
+        standard = np.full(len(episode.turns), (value - self.offset.item()) / self.scale.item())
+        return float((features_of([episode], standard) @ self.fit_weights.double().cpu().numpy())[-1])
+
 
 def lstd(
     features: csr_array,

@@ -6,6 +6,7 @@ from typing import Any
 
 from datamodules.checks import require_non_negative, require_positive
 from datamodules.demos.from_expert import Expert
+from datamodules.episode import Episode
 from datamodules.playing.game import Game
 from datamodules.playing.player import Player
 from datamodules.playing.task import Task, derive_seed
@@ -104,8 +105,11 @@ def _show_episodes(setup: Setup, name: str, split: Split, numbers: range, file: 
     if name == "model":
         player = playground.player(playground.options.temperature_in(split))
 
-    def value(context_ids: list[int]) -> float:
-        return float(agent.learner.state_values([context_ids])[0])
+    def value(episode: Episode) -> float:
+        assert agent.critic is not None
+        turn = episode.turns[-1]
+        [own] = agent.learner.state_values([turn.context_ids + turn.privileged_ids])
+        return agent.critic.revised(episode, own)
 
     with player.session():
         for number in numbers:

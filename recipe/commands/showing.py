@@ -4,6 +4,7 @@ import json
 import textwrap
 from collections.abc import Callable, Sequence
 
+from datamodules.episode import Episode
 from datamodules.playing.game import Game
 from datamodules.playing.player import Player
 from envs.errors import printable
@@ -29,13 +30,13 @@ def show_tools(game: Game) -> None:
         show("tool", json.dumps(tool["function"], ensure_ascii=False))
 
 
-def play_out(game: Game, player: Player, name: str, value: Callable[[list[int]], float] | None) -> None:
-    """`value` is the critic's, of a prompt."""
+def play_out(game: Game, player: Player, name: str, value: Callable[[Episode], float] | None) -> None:
+    """`value` is the critic's, of an episode's last turn."""
     episode = game.episode
     while not game.over:
         print(
             f"\n--- Turn {len(episode.turns) + 1}"
-            + (f", value {value(game.context_ids):.3f}" if value else "")
+            + (f", value {value(game.with_open_turn()):.3f}" if value else "")
         )
         _show_observation(game)
         player.move([game])

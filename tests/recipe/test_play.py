@@ -3,21 +3,25 @@
 import io
 import json
 import re
+from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from datamodules import Turn
+from datamodules import Episode, Turn
 from envs.errors import printable
 from recipe.cli import main
 from tests.recipe.test_cli import refusal
+from tests.recipe.test_privileged import Keep
 from tests.support import plain
 from tests.support.runs import small_run, small_run_args
 
 
 @pytest.mark.guard
 def test_a_checkpoint_plays_its_validation_episodes_with_the_critics_values(tiny_model, tmp_path, capsys):
-    run = small_run(tiny_model, tmp_path, {"data.demos": 64, "data.save_token_ids": True})
+    options = {"data.env": "tests.support.envs.Whispering", "trainer.callbacks+": f"{Keep.__module__}.Keep"}
+    run = small_run(tiny_model, tmp_path, options | {"data.demos": 64, "data.save_token_ids": True})
     capsys.readouterr()
     main(["play", f"--ckpt_path={run.path}", "--episodes=2", "--first=1"])
     out = capsys.readouterr().out
@@ -25,13 +29,19 @@ def test_a_checkpoint_plays_its_validation_episodes_with_the_critics_values(tiny
     assert re.findall(r"=== Task \d of val: (.*)", out) == ["val-1", "val-2"]
     replies = re.findall(r"(?ms)^model(.*?)^reward", out)
     assert [reply.split() for reply in replies] == [printable(turn["reply"]).split() for turn in turns]
-    with torch.no_grad():
-        values = [
-            plain.values(run.agent, Turn("", "", "", 0, t["context_ids"], t["reply_ids"])) for t in turns
-        ]
-    assert list(map(float, re.findall(r"value (\S+)", out))) == pytest.approx(
-        torch.cat(values).tolist(), abs=6e-4
-    )
+    values = []
+    for stored in run.episodes("val-0003")[1:3]:
+        episode = Episode("", 0, [Turn("", "", "", 0, t["context_ids"], []) for t in stored["turns"]])
+        for number, turn in enumerate(episode.turns):
+            turn.privileged_ids = run.callback(Keep).episodes[0].turns[number].privileged_ids
+            with torch.no_grad():
+                own = plain.values(
+                    run.agent, Turn("", "", "", 0, turn.context_ids + turn.privileged_ids, [0])
+                )
+            turn.scores = SimpleNamespace(values=own)
+        # Training values a rollout of one episode by the earlier epochs' fit alone.
+        values += deepcopy(run.agent.critic).observe([episode], torch.zeros(len(episode.turns))).tolist()
+    assert list(map(float, re.findall(r"value (\S+)", out))) == pytest.approx(values, abs=6e-4)
 
 
 @pytest.mark.guard
