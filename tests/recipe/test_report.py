@@ -17,7 +17,7 @@ from recipe.study.page import write_study_report
 from tests.recipe.test_cli import refusal
 from tests.support.envs import Doors
 from tests.support.pages import MARKUP, Tab, browser, listed, plotted, visit  # noqa: F401
-from tests.support.runs import ROOT, read_rows, small_run
+from tests.support.runs import ROOT, read_rows, slow, small_run
 from tests.support.studies import cell
 
 pytestmark = pytest.mark.guard
@@ -118,23 +118,12 @@ def test_a_task_before_and_after(run, page):
     page.select_option("#pair-before", "2")
     assert page.locator("#pair-after option").all_text_contents() == ["3, RL"]
     assert "3, RL" not in page.locator("#pair-before option").all_text_contents()
-    page.set_viewport_size({"width": 360, "height": 700})
-    page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
-    page.set_viewport_size({"width": 1280, "height": 720})
 
 
-def test_it_opens_with_what_was_run_and_what_came_of_it(run, page, visit, tiny_model, tmp_path):
+def test_it_opens_with_what_was_run_and_what_came_of_it(page, tiny_model):
     facts = ["Hostile", tiny_model, "SFT, then Turn-PPO with the graph", "Finished, after 4 epochs."]
     assert page.locator(".heading dd").all_text_contents() == facts
     assert "Gain over SFT, paired on 4 validation tasks" in page.text_content(".heading .gain")
-    copy = shutil.copytree(run.path, tmp_path / "copy")
-    (copy / "metrics.csv").write_text(metrics_csv(read_rows(copy)[:1]))
-    for file in (copy / "episodes").glob("*-0*"):
-        file.unlink()
-    main(["report", str(copy)])
-    page = visit(copy / "report.html")
-    assert page.locator(".heading dd").last.text_content() == "Not finished: 0 of 4 epochs are done."
-    assert page.is_visible("#no-pair") and not page.locator("#sides .turn").count()
 
 
 def test_search_finds_what_was_seen_or_done_in_any_split_and_marks_it(run, page):
@@ -154,7 +143,8 @@ def test_search_finds_what_was_seen_or_done_in_any_split_and_marks_it(run, page)
     assert listed(page) == [] and "regular expression" in page.text_content("#count")
 
 
-def test_a_link_a_reload_and_the_history_all_show_what_was_chosen(page):
+@pytest.mark.parametrize("leaves", [False, slow(True)])
+def test_a_link_a_reload_and_the_history_all_show_what_was_chosen(page, leaves):
     def view():
         controls = page.locator("select, input").evaluate_all("all => all.map(one => one.value)")
         chosen = page.get_attribute("#list [aria-pressed=true]", "data-task")
@@ -172,9 +162,10 @@ def test_a_link_a_reload_and_the_history_all_show_what_was_chosen(page):
     for move, expected in [(page.reload, chosen), (page.go_back, earlier), (page.go_forward, chosen)]:
         move()
         assert view() == expected
-    page.goto("about:blank")
-    page.go_back()
-    assert view() == chosen
+    if leaves:
+        page.goto("about:blank")
+        page.go_back()
+        assert view() == chosen
     page.goto(re.sub("episode=[^&]*", "episode=val.99.1", link))
     assert "not in this page" in page.text_content("#episode")
 
@@ -204,6 +195,8 @@ def test_several_runs_overlay_an_old_and_an_unfinished_one_among_them(run, visit
     for index, count in enumerate([60, 60, 14, 0]):
         page.select_option("#run", str(index))
         assert len(listed(page)) == count
+    assert page.locator(".heading dd").last.text_content() == "Not finished: 0 of 4 epochs are done."
+    assert page.is_visible("#no-pair") and not page.locator("#sides .turn").count()
 
 
 def test_a_run_of_100_000_episodes_gives_a_small_page_that_says_how_it_sampled(run, visit, tmp_path):

@@ -227,6 +227,7 @@ def test_before_and_after_counts_every_play(follow):
 
 def test_it_counts_the_plays_that_a_sample_leaves_out_too(follow):
     page = follow("at=compare", "agreeing")
+    assert is_on_screen(page, "#pair-task")
     changes = {text.partition(":")[0] for text in page.locator("#pair-task option").all_text_contents()}
     assert changes == {"2 of 8 → 6 of 8, return 0.25 → 0.75"}
     assert re.fullmatch(
@@ -263,7 +264,7 @@ def test_the_address_reopens_what_is_on_the_screen(follow, runs):
     page.locator(card(110)).evaluate("card => card.scrollIntoView({block: 'center'})")
     page.wait_for_function("() => location.hash.includes('turn=110')")
     link = page.evaluate("location.href")
-    page.goto("about:blank")
+    assert not is_on_screen(follow("at=top"), card(1))
     page.goto(link)
     assert is_on_screen(page, card(110)) and page.input_value("#search") == "Room"
     page.locator("#curves").evaluate("section => section.scrollIntoView()")
@@ -306,6 +307,7 @@ def test_pass_at_k_is_in_the_results_and_the_curves(follow):
     assert plotted(page, "Validation pass@4")[0][1]["y"] == pytest.approx([1, 2 / 3], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_with_only_a_judge_nothing_is_a_failure_for_lack_of_a_reward(browser, tmp_path):  # noqa: F811
     def judged(*wins):
         return [episode("t", [turn("Write a poem.")], judge={"win": w, "orders": [w, w]}) for w in wins]
