@@ -4,8 +4,15 @@
 const TITLE = 80;
 const distinct = (values) => [...new Set(values)];
 const squeezed = (text) => text.replace(/\s+/g, " ").trim();
-const openingOf = (episode) => episode.turns[0]?.observation.trim() ?? "";
 const isDemonstration = (episode) => episode.phase === "sft" && episode.split === "train" && episode.epoch >= 0;
+
+// A board, drawn in rows of symbols, cannot be read in one line.
+function openingOf(episode) {
+  const lines = (episode.turns[0]?.observation ?? "").split("\n");
+  const drawn = lines.filter((line) => line.replace(/[^\p{L}\p{N}]/gu, "").length < line.trim().length / 2);
+  const board = new Set([...grouped(drawn, (line) => line.length).values()].filter((rows) => rows.length > 2).flat());
+  return lines.filter((line) => !board.has(line)).join("\n").trim();
+}
 
 function grouped(items, keyOf) {
   const groups = new Map();
@@ -41,16 +48,18 @@ function shortened(openings) {
 
 // Where tasks would have one title, their rows or their names tell them apart.
 function giveTitles(episodes) {
-  const short = shortened(distinct(episodes.map(openingOf)).filter(Boolean));
+  const openings = episodes.map(openingOf);
+  const short = shortened(distinct(openings).filter(Boolean));
+  const titles = new Map(episodes.map((episode, place) => [episode, short.get(openings[place]) ?? ""]));
   const cut = (text, most) => (text.length > most ? `${text.slice(0, most).replace(/[\ud800-\udbff]$/, "")}…` : text);
-  const alike = grouped(episodes, (episode) => cut(short.get(openingOf(episode)) ?? "", 2 * TITLE));
+  const alike = grouped(episodes, (episode) => cut(titles.get(episode), 2 * TITLE));
   const cellsOf = (episode) => (episode.row ?? []).map(([name, text]) => `${name}: ${squeezed(text)}`);
   for (const [title, own] of alike) {
     const tasks = new Map(own.filter((episode) => !isDemonstration(episode)).map((episode) => [episode.task, episode]));
     const cells = [...tasks.values()].filter((episode) => episode.row).map(cellsOf);
     const usual = new Set(cells.length > 1 ? cells[0].filter((cell) => cells.every((others) => others.includes(cell))) : []);
     for (const episode of own) {
-      const mark = cellsOf(episode).filter((cell) => !usual.has(cell)).join(", ") || episode.task;
+      const mark = cellsOf(episode).filter((cell) => !usual.has(cell)).join(", ") || `Task ${episode.task}`;
       episode.title = [tasks.size > 1 || !title ? cut(mark, TITLE) : "", title].filter(Boolean).join(" · ");
     }
   }

@@ -30,7 +30,10 @@ def order(number, item, success, group=0, **more):
 
 
 def walk(task, credit, **more):
-    rooms = (HALL, *(f"Room {number}.\n" + "Bare walls.\n" * 4 for number in range(2, len(credit) + 1)))
+    rooms = (
+        f"####\n#P_#\n####\n{HALL}",
+        *(f"Room {number}.\n" + "Bare walls.\n" * 4 for number in range(2, len(credit) + 1)),
+    )
     turns = [turn(room, advantage=own) for room, own in zip(rooms, credit, strict=True)]
     return episode(task, turns, env="maze") | more
 
@@ -154,8 +157,8 @@ def test_an_episode_has_its_prompt_as_title_with_its_row_and_the_parts_of_its_re
 def test_tasks_that_open_alike_are_told_apart_by_their_rows_or_else_their_names(follow):
     titles = follow("split=train&search=hall").locator("#list .title").all_text_contents()
     assert [title.removesuffix(f" · {HALL}") for title in titles] == [
-        "long",
-        "praised",
+        "Task long",
+        "Task praised",
         "level: hard",
         "level: easy",
     ]
