@@ -93,7 +93,7 @@ def _config(run: StoredRun) -> dict[str, Any]:
 
 def _differences(runs: list[StoredRun]) -> dict[str, list[str]]:
     """The options in which the runs differ."""
-    configs = list(map(_config, runs))
+    configs = list(map(_config, runs)) if len(runs) > 1 else []
     names = sorted({name for config in configs for name in config} - {"trainer.default_root_dir"})
     table = {name: [str(config.get(name, ""))[:80] for config in configs] for name in names}
     return {name: values for name, values in table.items() if len(set(values)) > 1}
