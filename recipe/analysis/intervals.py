@@ -11,8 +11,9 @@ from envs.clusters import differing, standard_error
 Interval = tuple[float, float]
 
 Z = float(ndtri(0.975))
-ROUNDING = 1e-9
+ROUNDING = 1e-6  # metrics are summed in float32
 ENOUGH_DIFFERING = 5  # the usual rule for when a count is near enough to normal
+LEAST_SPREAD = 0.25  # as a share of the standard error that one task at the further bound would give
 
 
 def mean_interval(mean: float, standard_error: float, tasks: float) -> Interval | None:
@@ -66,8 +67,12 @@ def _shift_towards(distance: float, variance: float, tasks: float) -> float:
 def _score_interval(
     mean: float, error: float, tasks: float, differ: float, bounds: Interval
 ) -> Interval | None:
-    """Where nearly all tasks tie, their spread says too little about those that were not played."""
-    if differ < min(ENOUGH_DIFFERING, tasks / 2):
+    """Where nearly all tasks tie, their spread says too little about those that were not played.
+
+    The same holds where only something small tells them apart, such as a penalty for length.
+    """
+    is_narrow = error < LEAST_SPREAD * max(abs(bound - mean) for bound in bounds) / tasks
+    if is_narrow or differ < min(ENOUGH_DIFFERING, tasks / 2):
         return _with_unseen(mean, error, tasks, bounds)
     return mean_interval(mean, error, tasks)
 
@@ -102,10 +107,10 @@ def interval_of(row: Mapping[str, float], metric: str) -> Interval | None:
         ends = _with_unseen(mean, error, clusters, (0, 1)) if f"{metric}_se" in row else None
         return ends and (max(0, ends[0]), min(1, ends[1]))
     if name == "return":
-        differ = row.get(f"{prefix}/tasks_differing", clusters * (error > ROUNDING))
+        differ = row.get(f"{prefix}/tasks_differing", clusters)
         bounds = _bounds(*(row.get(f"{metric}_{end}", mean) for end in ("min", "max")))
         return _score_interval(mean, error, clusters, differ, bounds)
     if clusters < tasks:  # as many independent tasks as would give that error (Korn and Graubard, 1998)
         widening = (float(stdtrit(max(1, clusters - 1), 0.975)) / Z) ** 2
-        tasks = min(tasks, mean * (1 - mean) / error**2 / widening) if error else clusters
+        tasks = min(tasks, mean * (1 - mean) / error**2 / widening) if error > ROUNDING else clusters
     return rate_interval(mean, tasks)

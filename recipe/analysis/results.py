@@ -142,7 +142,8 @@ def pass_rates(row: Row, prefix: str) -> list[list[str]]:
     return [
         [name, f"{row[metric]:.1%}", _range(interval_of(row, metric), ".1%")]
         for name in names
-        for metric in [f"{prefix}/{name}"]
+        # The two are equal, but float32 could round them to different digits.
+        for metric in [f"{prefix}/{'success' if name == 'pass@1' else name}"]
     ]
 
 

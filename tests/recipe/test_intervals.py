@@ -2,6 +2,7 @@
 
 import itertools
 from functools import cache
+from statistics import fmean
 
 import pytest
 from hypothesis import given
@@ -13,7 +14,7 @@ from modules.training.spread import spread_figures
 from recipe.analysis.breakdown import breakdown_table
 from recipe.analysis.intervals import interval_of, interval_of_sample, paired_interval
 from recipe.analysis.pairing import gain_cells, paired, win_rate_of
-from recipe.analysis.results import pass_rates
+from recipe.analysis.results import figures, pass_rates
 from recipe.study.summary import figure
 
 TASKS = 20
@@ -25,8 +26,8 @@ def row_of(returns, plays=1, cluster=lambda task: None):
         Episode("", n // plays, [Turn("", "", "", r, [], [])], success=r >= 1, cluster=cluster(n // plays))
         for n, r in enumerate(returns)
     ]
-    figures = spread_figures(episodes) | {"return": sum(returns) / len(returns)}
-    return {f"val/{name}": value for name, value in figures.items()}
+    row = spread_figures(episodes) | {"return": fmean(returns), "success": fmean(r >= 1 for r in returns)}
+    return {f"val/{name}": value for name, value in row.items()}
 
 
 def played(returns):
@@ -80,6 +81,12 @@ def test_a_returns_interval_covers_the_truth_however_rare_success_is(prize):
         assert stats.binom.pmf(wins, TASKS, rate) @ covers > 0.9, rate
 
 
+def test_a_small_penalty_that_tells_tasks_apart_does_not_narrow_the_interval():
+    returns = [1 - 0.002 * n for n in range(TASKS)]
+    assert interval_of(row_of(returns), "val/return")[0] == pytest.approx(1 - MISSED, abs=0.02)
+    assert paired_interval(returns, returns[::-1], range(TASKS)) == pytest.approx((-MISSED, MISSED), abs=0.01)
+
+
 def test_a_paired_interval_covers_the_truth_however_few_tasks_change():
     counts = [(up, down, TASKS - up - down) for up in range(TASKS + 1) for down in range(TASKS + 1 - up)]
 
@@ -101,9 +108,16 @@ def test_pass_at_k_counts_clusters_as_success_does():
     assert [line[:2] for line in apart] == [["pass@1", "25.0%"], ["pass@2", "50.0%"]]
     assert apart[1][2] == "29.9% to 70.1%" and float(alike[1][2].partition("%")[0]) < 10
     assert pass_rates(row_of(returns), "val") == []
+    rounded_up = {"val/pass@16": 1.0, "val/pass@16_se": 1e-9, "val/clusters_played": TASKS}
+    assert interval_of(rounded_up | {"val/tasks_played": 99}, "val/pass@16") == pytest.approx((1 - MISSED, 1))
+
+
+def test_pass_at_1_reads_as_the_success_does():
+    row = row_of([1.0] * 29 + [0.0] * 51, plays=4) | {"val/pass@1": 0.36250001192}  # as float32 has it
+    assert pass_rates(row, "val")[0][1:] == figures(row, "val")[2:]
 
 
 def test_seeds_that_agree_get_no_interval_and_a_studys_differences_are_in_points():
-    assert interval_of_sample([0.3 - 0.2, 0.2 - 0.1])[1] is None
+    assert interval_of_sample([0.30000001192 - 0.20000000298, 0.10000000149])[1] is None  # float32's
     assert figure([0.5, 0.5], "val/success") == "50.0%"
     assert figure([0.1, 0.2, 0.3], "val/success", "+") == "+20.0 ± 24.8 points"
