@@ -16,6 +16,7 @@ from recipe.analysis.intervals import Interval, mean_interval
 
 CHANCE, TRUSTED = 0.5, 0.65  # for the interval's lower end
 OUTLYING = 5  # how many of the turns that lie furthest out are treated with suspicion
+MOST_CLUSTERS = 64  # more are merged, since the jackknife ranks all turns again for each
 
 Figures = NDArray[np.float64]
 
@@ -34,7 +35,7 @@ def ranking(given: ArrayLike, forked: ArrayLike, clusters: Sequence[Hashable]) -
     """
     if not varies(forked):
         return None
-    numbers = {cluster: number for number, cluster in enumerate(dict.fromkeys(clusters))}
+    numbers = {cluster: number % MOST_CLUSTERS for number, cluster in enumerate(dict.fromkeys(clusters))}
     turns = np.array([given, forked, [numbers[cluster] for cluster in clusters]], dtype=float)
     capped = _capped(turns[1])
     gini = _gini(turns[0], capped)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from recipe.analysis import trust
 from recipe.analysis.trust import ranking, verdict
 from recipe.commands.credit import _summary
 
@@ -39,6 +40,17 @@ def test_the_share_is_of_pairs_weighted_by_their_forked_difference():
     right = [0.5 if own == 0 else own * truth > 0 for own, truth in pairs]
     expected = np.average(right, weights=[abs(truth) for _, truth in pairs])
     assert ranking(given, forked, CLUSTERS)["share"] == pytest.approx(expected)
+
+
+def test_many_tasks_take_no_more_rankings_and_keep_their_interval(monkeypatch):
+    draws, calls, gini = np.random.default_rng(0), [], trust._gini
+    forked = draws.normal(size=400)
+    given = forked + draws.normal(size=400)
+    monkeypatch.setattr(trust, "_gini", lambda *sides: calls.append(1) or gini(*sides))
+    merged = ranking(given, forked, range(400))["interval"]
+    assert len(calls) < 400
+    monkeypatch.setattr(trust, "MOST_CLUSTERS", 400)
+    assert merged == pytest.approx(ranking(given, forked, range(400))["interval"], abs=0.005)
 
 
 @pytest.mark.guard
