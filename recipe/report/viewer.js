@@ -117,11 +117,12 @@ function show() {
   showPair(run);
 }
 
-// Up and down scroll the page, unless the list or the search has the focus.
+// Up and down scroll the page, unless the list or the search has the focus. Left and right also work from a filter,
+// which keeps the focus once it is set.
 function stepOf(event) {
   if (event.altKey || event.ctrlKey || event.metaKey || event.shiftKey || event.isComposing) return 0;
   const isVertical = ["ArrowUp", "ArrowDown"].includes(event.key);
-  const isFree = isVertical ? event.target.closest("#list, #search") : !event.target.closest("input, select");
+  const isFree = isVertical ? event.target.closest("#list, #search") : !event.target.closest("input, #pair");
   return (isFree && isInView(byId("episodes")) && STEPS[event.key]) || 0;
 }
 

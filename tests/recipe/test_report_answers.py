@@ -276,7 +276,7 @@ def test_the_address_reopens_what_is_on_the_screen(follow, runs):
 
 def test_the_arrow_keys_move_between_the_listed_episodes(follow):
     page = follow("split=train&outcome=failure")
-    page.evaluate("document.activeElement.blur()")
+    page.focus("#outcome")  # as it is when the filter has just been set
 
     def after(key):
         page.keyboard.press(key)
@@ -284,6 +284,7 @@ def test_the_arrow_keys_move_between_the_listed_episodes(follow):
         return int(address(page)["episode"].removeprefix("train.1."))
 
     assert [after(key) for key in ("ArrowLeft", "ArrowRight", "ArrowRight", "ArrowLeft")] == [1, 3, 4, 3]
+    assert page.input_value("#outcome") == "failure"
     page.locator("#list .title").first.click()
     assert [after(key) for key in ("ArrowDown", "ArrowDown", "ArrowUp")] == [3, 4, 3]
     page.focus("#search")
