@@ -6,7 +6,7 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from recipe.analysis.intervals import interval_of_sample
+from recipe.analysis.intervals import paired_interval
 from recipe.study.outcomes import SCORES
 
 
@@ -22,8 +22,9 @@ def change(before: Path, after: Path, score: str) -> str:
     first, second = by_task(before, score), by_task(after, score)
     if first.keys() != second.keys() or len(first) < 2:
         raise SystemExit(f"{before} and {after} must hold the same tasks, and at least two.")
-    gap, (low, high) = interval_of_sample([second[task] - first[task] for task in first])
+    low, high = paired_interval(list(first.values()), [second[task] for task in first], list(first))
     start, end = (statistics.fmean(side.values()) for side in (first, second))
+    gap = end - start
     return f"{score} on {len(first)} tasks: {start:.3f} → {end:.3f}, {gap:+.3f} ({low:+.3f} to {high:+.3f})"
 
 

@@ -34,9 +34,9 @@ def spread_figures(episodes: list[Episode]) -> dict[str, float]:
 
 
 def _passes(tasks: list[list[bool]]) -> dict[str, list[float]]:
-    """Each task's pass@k, for the powers of two and the group's size."""
+    """Each task's pass@k, for the powers of two and the group's size. pass@1 is `success`."""
     most = max(map(len, tasks))
-    sizes = {2**power for power in range(most.bit_length())} | {most} if most > 1 else ()
+    sizes = ({2**power for power in range(most.bit_length())} | {most}) - {1}
     return {f"pass@{k}": [pass_at(k, plays) for plays in tasks] for k in sizes}
 
 

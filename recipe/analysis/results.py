@@ -138,12 +138,11 @@ def win_rate_cells(row: Row, prefix: str) -> list[str]:
 def pass_rates(row: Row, prefix: str) -> list[list[str]]:
     """Each pass@k with its rate and interval. There are none where each task was played once."""
     sizes = (name.removeprefix(f"{prefix}/pass@") for name in row if name.startswith(f"{prefix}/pass@"))
-    names = [f"pass@{k}" for k in sorted(filter(str.isdecimal, sizes), key=int)]
+    larger = sorted({int(k) for k in sizes if k.isdecimal()} - {1})
+    metrics = {1: f"{prefix}/success"} | {k: f"{prefix}/pass@{k}" for k in larger} if larger else {}
     return [
-        [name, f"{row[metric]:.1%}", _range(interval_of(row, metric), ".1%")]
-        for name in names
-        # The two are equal, but float32 could round them to different digits.
-        for metric in [f"{prefix}/{'success' if name == 'pass@1' else name}"]
+        [f"pass@{k}", f"{row[metric]:.1%}", _range(interval_of(row, metric), ".1%")]
+        for k, metric in metrics.items()
     ]
 
 

@@ -62,8 +62,8 @@ def episodes(path, plays):
 
 def test_a_change_is_paired_by_task_whatever_the_order(tmp_path):
     before = episodes(tmp_path / "before", [("a", 0), ("b", 5), ("c", 9), ("a", 2)])
-    after = episodes(tmp_path / "after", [("c", 10), ("a", 3), ("b", 8)])
-    low, high = ttest_rel([3, 8, 10], [1, 5, 9]).confidence_interval()
-    assert change(before, after, "return").endswith(f"5.000 → 7.000, +2.000 ({low:+.3f} to {high:+.3f})")
+    after = episodes(tmp_path / "after", [("c", 10), ("a", 3), ("b", 14)])
+    low, high = ttest_rel([3, 14, 10], [1, 5, 9]).confidence_interval()
+    assert change(before, after, "return").endswith(f"5.000 → 9.000, +4.000 ({low:+.3f} to {high:+.3f})")
     with pytest.raises(SystemExit, match="the same tasks"):
         change(before, episodes(tmp_path / "other", [("a", 1), ("d", 2), ("c", 0)]), "return")

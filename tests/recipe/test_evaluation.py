@@ -56,7 +56,7 @@ def test_each_task_is_played_as_often_as_asked_and_the_table_follows(tiny_model,
     assert re.search(rf"pass@3 +12 +{solved / 12:.1%} +{low:.1%} to {high:.1%}", out), out
     [row] = read_rows(run.path)
     assert row["test/pass@3"] == pytest.approx(solved / 12)
-    assert row["test/pass@1"] == pytest.approx(row["test/success"])
+    assert re.search(rf"pass@1 +12 +{row['test/success']:.1%}", out), out
 
 
 @pytest.mark.guard
