@@ -113,7 +113,7 @@ def test_pass_at_k_counts_clusters_as_success_does():
 
 
 def test_pass_at_1_reads_as_the_success_does():
-    row = row_of([1.0] * 29 + [0.0] * 51, plays=4) | {"val/pass@1": 0.36250001192}  # as float32 has it
+    row = row_of([1.0] * 29 + [0.0] * 51, plays=4) | {"val/pass@1": 0.9}  # a metric of the user's own
     assert pass_rates(row, "val")[0][1:] == figures(row, "val")[2:]
 
 

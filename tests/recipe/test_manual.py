@@ -110,7 +110,7 @@ def test_the_tutorial_runs_from_its_tasks_to_a_served_agent(follow, capsys):
             wait_until(listens)
             capsys.readouterr()
             exec(blocks("docs/tutorial.md", "python")[-1].replace("8000", str(port)), {})
-            assert capsys.readouterr().out == "1.0\n"
+            assert re.fullmatch(r"1\.0\n([01]\.0\n){4}", capsys.readouterr().out)
         finally:
             server.kill()
     assert Path("staff-agent/model.safetensors").is_file() and len(list(Path().glob("runs/*/adapter"))) == 2
