@@ -62,7 +62,9 @@ def assert_nothing_is_left(notes):
     [
         ("raise", "reset", "ZeroDivisionError: division by zero (faulty.py, line", True),
         ("raise", "step", "ZeroDivisionError", True),
-        ("hang", "reset", "reset() took longer than data.env_timeout=3 s", True),
+        pytest.param(
+            "hang", "reset", "reset() took longer than data.env_timeout=3 s", True, marks=pytest.mark.slow
+        ),
         ("hang_in_c", "step", "step() took longer than data.env_timeout=3 s", False),
         ("exit", "reset", "died in reset(): exit code 3", False),
         ("crash", "step", "died in step(): Killed", False),

@@ -74,7 +74,7 @@ class KeepGradient(Callback):
             self.gradient = take_gradients(agent, POLICY)
 
 
-@pytest.mark.parametrize("algorithm", ["mc_ppo", slow("reinforce"), "rloo"])
+@pytest.mark.parametrize("algorithm", ["mc_ppo", slow("reinforce"), slow("rloo")])
 def test_the_mean_gradient_is_the_true_one(tiny_model, tmp_path, algorithm):
     options = {
         **overlay(algorithm),

@@ -49,7 +49,7 @@ def test_out_of_memory_in_mid_minibatch_gives_the_same_gradient_and_metrics(tiny
     assert results[1][1] == pytest.approx(results[0][1], abs=1e-5)
 
 
-@pytest.mark.guard
+@pytest.mark.slow
 def test_a_turn_that_cannot_fit_names_the_options_that_help(tiny_model):
     agent = make_agent(tiny_model)
     limit_memory(agent, 5)

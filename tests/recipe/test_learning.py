@@ -94,7 +94,7 @@ def test_the_default_algorithm_unlearns_when_the_advantages_are_flipped(tiny_mod
 @pytest.mark.guard
 @pytest.mark.parametrize(
     "algorithm",
-    [slow(name) if name in ("turn_ppo", "mc_ppo", "reinforce", "rloo") else name for name in ALGORITHMS],
+    [slow(name) if name in ("turn_ppo", "mc_ppo", "reinforce", "token_ppo") else name for name in ALGORITHMS],
 )
 def test_it_learns(tiny_model, guesser, tmp_path, algorithm):
     run = train(tiny_model, guesser, tmp_path, algorithm)

@@ -111,7 +111,7 @@ def served(run):
     assert server.returncode == 143
 
 
-@pytest.mark.guard
+@pytest.mark.slow
 def test_a_run_in_workers_that_is_resumed_equals_an_unbroken_one(run, tiny_model, tmp_path):
     options = on_program(tmp_path) | {"model.quantization": "nf4", "model.lr": 1e-2, "data.env_workers": 4}
     half = small_run(tiny_model, tmp_path, options | {"trainer.max_epochs": 1})

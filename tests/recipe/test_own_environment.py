@@ -16,7 +16,7 @@ from tests.support.play import play
 from tests.support.runs import ROOT, overlay, small_run
 
 
-@pytest.mark.guard
+@pytest.mark.slow
 def test_the_example_trains_from_a_file_in_the_working_directory(tmp_path):
     folder = shutil.copytree(ROOT / "examples", tmp_path / "my folder")
     options = ["--trainer.max_epochs=3", "--data.env_workers=4", "--data.parallel_episodes=16"]

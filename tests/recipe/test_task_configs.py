@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from recipe.config.cpu_overlay import with_cpu_overlays
-from tests.support.runs import ROOT, Run, flags, overlay
+from tests.support.runs import ROOT, Run, flags, overlay, slow
 
 pytestmark = pytest.mark.guard
 
@@ -25,7 +25,7 @@ FEW = {
 
 
 @pytest.mark.filterwarnings("ignore:.*longer than data.max_reply_tokens")
-@pytest.mark.parametrize("task", ["webshop", "sokoban", "textworld", "swegym", "babyai"])
+@pytest.mark.parametrize("task", ["webshop", "sokoban", slow("textworld"), "swegym", slow("babyai")])
 def test_it_passes_through_all_three_phases(tmp_path, task):
     options = {**FEW, "trainer.default_root_dir": str(tmp_path)}
     if task == "textworld":

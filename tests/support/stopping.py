@@ -46,6 +46,7 @@ def forked(args, prepare, log):
         with Path(log).open("w") as sys.stdout:
             sys.stderr = sys.stdout
             signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup ignores this
             prepare()
             main(args)
 

@@ -237,7 +237,7 @@ class Counting(ScriptedSampler):
         return [Sample(CHAT.reply_ids("a"), []) for _ in prompts]
 
 
-@pytest.mark.guard
+@pytest.mark.slow
 def test_workers_batch_their_calls_and_one_that_hangs_costs_only_its_episode(tmp_path):
     kinds = {**FAULTS, "hang": ("error", "longer than data.env_timeout")}
     (path := tmp_path / "t.jsonl").write_text("\n".join(json.dumps({"prompt": how}) for how in kinds))

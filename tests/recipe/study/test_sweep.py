@@ -235,6 +235,7 @@ def test_a_run_that_diverges_counts_as_collapsed_and_is_not_tried_again(bench):
     assert not (bench.run(row) / "diverged.txt").exists()
 
 
+@pytest.mark.slow
 def test_a_search_chooses_on_validation_and_only_its_choice_is_tested(bench):
     tests = {"test": {"data.val_episodes": 6}}
     options = {"trainer.max_epochs": 1, "data.demos": 64, "data.val_episodes": 16}
