@@ -40,7 +40,7 @@ class FittedCritic(TrainedCritic):
         own = super().observe(episodes, returns)
         if own is None:
             own = torch.cat([turn.scores.values for episode in episodes for turn in episode.turns])
-        standard = (own.double().numpy() - self.offset.item()) / self.scale.item()
+        standard = self._standardised(own.double().numpy())
         if not np.isfinite(standard).all():
             return own  # the step reports it
         features, lengths = features_of(episodes, standard), np.array([len(one.turns) for one in episodes])
@@ -58,8 +58,12 @@ class FittedCritic(TrainedCritic):
         return torch.from_numpy(values)
 
     def revised(self, episode: Episode, value: float) -> float:
-        standard = np.full(len(episode.turns), (value - self.offset.item()) / self.scale.item())
+        standard = self._standardised(np.full(len(episode.turns), value))
         return float((features_of([episode], standard) @ self.fit_weights.double().cpu().numpy())[-1])
+
+    def _standardised(self, values: Figures) -> Figures:
+        """The adapter's values, as the fit reads them."""
+        return (values - self.offset.item()) / self.scale.item()
 
 
 def lstd(

@@ -90,14 +90,13 @@ def _cells(episodes: list[Played]) -> list[str]:
     tasks = by_task(episodes)
     clusters = [plays[0].get("cluster", plays[0]["group"]) for plays in tasks]
     row: Row = {"own/tasks_played": len(tasks), "own/clusters_played": len(set(clusters))}
-    for name in ("return", "success"):
-        means = [fmean(one[name] for one in plays) for plays in tasks]
+    names, returns = ("return", "success"), [one["return"] for one in episodes]
+    means = {name: [fmean(one[name] for one in plays) for plays in tasks] for name in names}
+    for name in names:
         row[f"own/{name}"] = fmean(one[name] for one in episodes)
-        row[f"own/{name}_se"] = standard_error(means, clusters)
-        if name == "return":
-            returns = [one[name] for one in episodes]
-            row["own/return_min"], row["own/return_max"] = min(returns), max(returns)
-            row["own/tasks_differing"] = differing(means, clusters)
+        row[f"own/{name}_se"] = standard_error(means[name], clusters)
+    row["own/return_min"], row["own/return_max"] = min(returns), max(returns)
+    row["own/tasks_differing"] = differing(means["return"], clusters)
     counts = len(episodes), len(tasks), sum(one["end"] == "error" for one in episodes)
     return [*map(str, counts), *figures(row, "own")]
 

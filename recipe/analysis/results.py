@@ -201,12 +201,12 @@ def evaluation_table(row: Row, split: str) -> str:
         ]
         for prefix in sorted(name.removesuffix("/return_se") for name in row if name.endswith("/return_se"))
     ]
-    tasks = f"{row[f'{split}/tasks_played']:.0f}" if lines else ""
-    passes = [[name, tasks, *cells] for name, *cells in pass_rates(row, split)]
     table = _judged_table([header, *lines]) + _lack_of_rewards([row], split)
-    return table + (
-        f"\n\n{text_table([[split, 'tasks', 'rate', '95% interval'], *passes])}" if passes else ""
-    )
+    if not (rates := pass_rates(row, split)):
+        return table
+    tasks = f"{row[f'{split}/tasks_played']:.0f}"
+    passes = [[split, "tasks", "rate", "95% interval"], *([name, tasks, *cells] for name, *cells in rates)]
+    return f"{table}\n\n{text_table(passes)}"
 
 
 def _range(interval: Interval | None, style: str) -> str:

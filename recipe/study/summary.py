@@ -42,9 +42,12 @@ def figure(values: Sequence[float], column: str, sign: str = "") -> str:
         return ""
     mean, interval = interval_of_sample(values)
     is_rate = "/success" in column or "/win_rate" in column
-    scale, style = (1, ".3f") if not is_rate else (100, ".1f") if sign else (1, ".1%")
+    if is_rate and sign:
+        scale, style, unit = 100, ".1f", " points"
+    else:
+        scale, style, unit = 1, ".1%" if is_rate else ".3f", ""
     error = f" ± {scale * (interval[1] - mean):{style}}" if interval else ""
-    return f"{scale * mean:{sign}z{style}}{error}" + " points" * (scale == 100)
+    return f"{scale * mean:{sign}z{style}}{error}{unit}"
 
 
 def means(cells: list[Cell], tests: dict[str, Options]) -> list[list[str]]:
